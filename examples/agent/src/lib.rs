@@ -1,0 +1,1 @@
+//! The reference agent built on scopetree.

@@ -1,0 +1,1 @@
+//! Small programs that each teach one part of scopetree.

@@ -1,0 +1,1 @@
+//! Anthropic, OpenAI and compatible models for scopetree.

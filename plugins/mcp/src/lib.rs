@@ -1,0 +1,1 @@
+//! MCP for scopetree: serve a session's tools, or use a server's.

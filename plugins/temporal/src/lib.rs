@@ -1,0 +1,1 @@
+//! Run scopetree jobs on other machines through Temporal.

@@ -1,0 +1,1 @@
+//! Shell, job, subagent, permission, audit and wake plugins for scopetree.

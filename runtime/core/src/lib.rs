@@ -1,0 +1,1 @@
+//! Structured concurrency for tokio: scopes, fibers and async finalizers.

@@ -1,0 +1,1 @@
+//! Plugins, background jobs, sessions and the held query, on scopetree.

@@ -1,0 +1,1 @@
+//! A process tree as a scoped resource, with bounded output.
