@@ -1,1 +1,88 @@
-//! Structured concurrency for tokio: scopes, fibers and async finalizers.
+//! Structured concurrency for tokio: nothing outlives its owner, and no failure is lost.
+//!
+//! A [`Scope`] owns fibers, child scopes and async finalizers. Closing it stops all of them, last
+//! in, first out, and waits until that is true. Bodies are plain `async` Rust that return
+//! [`anyhow::Result`]; what went wrong comes back as a [`Cause`].
+//!
+//! ```
+//! use std::time::Duration;
+//!
+//! # #[tokio::main(flavor = "current_thread")]
+//! # async fn main() -> anyhow::Result<()> {
+//! let total = scopetree::scoped("report", async |scope| {
+//!     let rows = scope
+//!         .acquire(async { Ok(vec![1, 2, 3]) }, async |_rows, exit| {
+//!             println!("released; success: {}", exit.is_success());
+//!             Ok(())
+//!         })
+//!         .await?;
+//!     let sum = scope.fork("sum", async move |_| Ok(rows.iter().sum::<i32>()));
+//!     let extra = scope.timeout(Duration::from_secs(5), async |_| Ok(4)).await?;
+//!     Ok(sum.join().await? + extra)
+//! })
+//! .await?;
+//! assert_eq!(total, 10);
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! | To | Use |
+//! |---|---|
+//! | Own things for the length of a block | [`scoped`], [`Scope::scoped`] |
+//! | Own things for the life of a value | [`Scope::root`], [`Scope::child`] |
+//! | Run work concurrently | [`Scope::fork`], [`Scope::all`], [`Scope::for_each`], [`Scope::race`] |
+//! | Clean up | [`Scope::defer`], [`Scope::acquire`], [`Scope::bracket`] |
+//! | Stop | [`Scope::close`], [`Scope::close_within`], [`Scope::timeout`], [`Fiber::interrupt`] |
+//! | Try again | [`Scope::retry`], [`Scope::repeat`], [`Schedule`] |
+//! | Wire services | [`Layer`], [`Services`] |
+//! | See what runs | [`Scope::snapshot`] |
+//!
+//! # Limits
+//!
+//! Interruption happens at an `.await`, so code that never yields cannot be stopped. Finalizers do
+//! not run if the tokio runtime is dropped first, or if the future or [`RootScope`] that owns a
+//! scope is leaked with [`std::mem::forget`].
+//!
+//! # Cargo features
+//!
+//! - `serde`: `Serialize` and `Deserialize` for [`Snapshot`].
+//! - `signal`: `Scope::close_on_signal`.
+
+#![forbid(unsafe_code)]
+
+mod cause;
+mod close;
+mod concurrent;
+mod exit;
+mod fiber;
+mod layer;
+mod name;
+mod reason;
+mod resource;
+mod retry;
+mod schedule;
+mod scope;
+mod scoped;
+mod services;
+#[cfg(feature = "signal")]
+mod signal;
+mod snapshot;
+mod stream;
+mod tree;
+
+pub use cause::{Catch, Cause};
+pub use close::{Close, CloseError, Straggler};
+pub use exit::Exit;
+pub use fiber::{Fiber, Join};
+pub use layer::{DependencyCycle, Layer};
+pub use name::Name;
+pub use reason::{Reason, ReasonKind};
+pub use schedule::Schedule;
+pub use scope::{RootScope, Scope, ScopeOptions};
+pub use scoped::{Scoped, TimedOut, scoped};
+pub use services::{MissingService, Services};
+#[cfg(feature = "signal")]
+pub use signal::Signal;
+pub use snapshot::{NodeKind, NodeState, Snapshot};
+pub use stream::{Emitter, ScopedStream};
+pub use tokio_util::sync::CancellationToken;

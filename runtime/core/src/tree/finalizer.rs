@@ -1,0 +1,123 @@
+//! A finalizer: a closure that becomes its future in place, so that it takes one allocation.
+
+use std::panic::Location;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use pin_project_lite::pin_project;
+
+use super::{Admission, Kind, Node, Origin, Task, flag, rt};
+use crate::{Cause, Exit};
+
+pub(crate) struct Finalizer(Pin<Box<dyn Finalize>>);
+
+trait Finalize: Send {
+    fn location(&self) -> &'static Location<'static>;
+
+    /// The first call takes `exit` and starts the future.
+    fn poll(
+        self: Pin<&mut Self>,
+        exit: &mut Option<Exit>,
+        cx: &mut Context<'_>,
+    ) -> Poll<anyhow::Result<()>>;
+
+    /// Drops the closure or future, leaving nothing whose `Drop` could panic.
+    fn clear(self: Pin<&mut Self>);
+}
+
+pin_project! {
+    struct Staged<F, Fut> {
+        location: &'static Location<'static>,
+        start: Option<F>,
+        #[pin]
+        future: Option<Fut>,
+    }
+}
+
+impl<F, Fut> Finalize for Staged<F, Fut>
+where
+    F: FnOnce(Exit) -> Fut + Send,
+    Fut: Future<Output = anyhow::Result<()>> + Send,
+{
+    fn location(&self) -> &'static Location<'static> {
+        self.location
+    }
+
+    fn poll(
+        self: Pin<&mut Self>,
+        exit: &mut Option<Exit>,
+        cx: &mut Context<'_>,
+    ) -> Poll<anyhow::Result<()>> {
+        let mut this = self.project();
+        if let Some((start, exit)) = this.start.take().zip(exit.take()) {
+            this.future.set(Some(start(exit)));
+        }
+        this.future.as_pin_mut().map_or(Poll::Ready(Ok(())), |future| future.poll(cx))
+    }
+
+    fn clear(self: Pin<&mut Self>) {
+        let mut this = self.project();
+        *this.start = None;
+        this.future.set(None);
+    }
+}
+
+impl Finalizer {
+    #[inline]
+    pub(crate) fn new<F, Fut>(location: &'static Location<'static>, start: F) -> Self
+    where
+        F: FnOnce(Exit) -> Fut + Send + 'static,
+        Fut: Future<Output = anyhow::Result<()>> + Send + 'static,
+    {
+        Self(Box::pin(Staged { location, start: Some(start), future: None }))
+    }
+
+    pub(super) fn location(&self) -> &'static Location<'static> {
+        self.0.location()
+    }
+
+    #[inline]
+    pub(super) fn poll(
+        &mut self,
+        exit: &mut Option<Exit>,
+        cx: &mut Context<'_>,
+    ) -> Poll<anyhow::Result<()>> {
+        self.0.as_mut().poll(exit, cx)
+    }
+
+    pub(super) fn clear(&mut self) {
+        self.0.as_mut().clear();
+    }
+
+    /// Runs on a task, owned by `scope` or else by its nearest ancestor that is not closed.
+    pub(super) fn spawn(mut self, scope: &Arc<Node>, exit: Exit) {
+        let location = self.location();
+        let origin = || Origin::at("finalizer", Kind::Finalizer, location);
+        let owner = std::iter::successors(Some(scope), |node| node.parent.as_ref())
+            .filter(|node| !node.has(flag::CLOSED))
+            .find_map(|node| node.open(origin(), Admission::UntilClosed).ok());
+        let node = owner.unwrap_or_else(|| Node::root(origin()));
+        let mut exit = Some(exit);
+        let body = move |_| std::future::poll_fn(move |cx| self.poll(&mut exit, cx));
+        rt::spawn(scope, Task::new(node, body));
+    }
+}
+
+impl Node {
+    /// Adds a finalizer. It runs in any case; the error says that the node was already closing.
+    pub(crate) fn defer(self: &Arc<Self>, finalizer: Finalizer) -> Result<(), Cause> {
+        let location = finalizer.location();
+        let mut state = self.lock();
+        let flags = self.flags();
+        if flags & flag::CLOSED == 0 {
+            self.set(&mut state, flag::USED, 0);
+            state.entries.push_finalizer(finalizer);
+            drop(state);
+        } else {
+            drop(state);
+            finalizer.spawn(self, self.exit());
+        }
+        if flags & flag::CLOSING == 0 { Ok(()) } else { Err(self.refusal(location)) }
+    }
+}

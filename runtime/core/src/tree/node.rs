@@ -1,0 +1,313 @@
+//! A node's data, and how it joins the tree.
+
+use std::panic::Location;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::{Arc, PoisonError};
+use std::task::Waker;
+
+use tokio::runtime::Handle;
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+use tracing::Span;
+
+use super::entries::Entries;
+use super::failures::Failures;
+use super::rt::{AtomicU8, AtomicU16, AtomicU32, Mutex, MutexGuard};
+use super::waiters::Waiters;
+use crate::{Cause, Name, ScopeOptions};
+
+pub(crate) mod flag {
+    pub(crate) const CLOSING: u16 = 1 << 0;
+    pub(crate) const CLOSED: u16 = 1 << 1;
+    /// Somebody runs the close, or will when the body ends (invariant 5).
+    pub(crate) const DRIVEN: u16 = 1 << 2;
+    /// The body has not been dropped yet.
+    pub(crate) const BODY: u16 = 1 << 3;
+    /// The body was dropped before it finished.
+    pub(crate) const INTERRUPTED: u16 = 1 << 4;
+    /// The parent's closer is waiting for this node to leave.
+    pub(crate) const AWAITED: u16 = 1 << 5;
+    /// The waker of the body's own task is stored. It never changes, so once is enough.
+    pub(crate) const PARKED: u16 = 1 << 6;
+    /// The node has had entries. While this is clear, finishing is worth trying at once.
+    pub(crate) const USED: u16 = 1 << 7;
+    /// The node closed with something in `Extra::outcome`.
+    pub(crate) const FAILED: u16 = 1 << 8;
+    /// The parent holds this node's failures until a joiner or closer takes them back.
+    pub(crate) const CLAIMABLE: u16 = 1 << 9;
+    /// A failure below this node is why it is closing.
+    pub(crate) const TRIPPED: u16 = 1 << 10;
+    pub(crate) const TRACED: u16 = 1 << 11;
+    pub(crate) const PARALLEL: u16 = 1 << 12;
+    pub(crate) const FAIL_FAST: u16 = 1 << 13;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Kind {
+    /// No body: it lives until it is closed.
+    Plain,
+    /// A body that its caller polls.
+    Inline,
+    /// A body on a task of its own.
+    Fiber,
+    /// A fiber that is waited for and never interrupted.
+    Region,
+    /// A region that runs a finalizer outside a closer.
+    Finalizer,
+}
+
+impl Kind {
+    pub(crate) fn is_shielded(self) -> bool {
+        matches!(self, Self::Region | Self::Finalizer)
+    }
+}
+
+/// Who is placed to hear of a node's failure. It decides logging, never whether a failure is kept.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Observer {
+    Nobody,
+    /// A `Fiber` handle exists, but is not being joined.
+    Holding,
+    Waiting,
+}
+
+/// Whether a parent that is closing, but not yet closed, takes a new child.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Admission {
+    WhileOpen,
+    UntilClosed,
+}
+
+/// What a node is made from.
+#[derive(Debug)]
+pub(crate) struct Origin {
+    pub(crate) name: Name,
+    pub(crate) kind: Kind,
+    pub(crate) options: ScopeOptions,
+    pub(crate) location: &'static Location<'static>,
+}
+
+impl Origin {
+    #[inline]
+    #[track_caller]
+    pub(crate) fn here(name: impl Into<Name>, kind: Kind) -> Self {
+        Self::at(name, kind, Location::caller())
+    }
+
+    #[inline]
+    pub(crate) fn at(
+        name: impl Into<Name>,
+        kind: Kind,
+        location: &'static Location<'static>,
+    ) -> Self {
+        Self { name: name.into(), kind, options: ScopeOptions::new(), location }
+    }
+
+    #[inline]
+    pub(crate) fn with(self, options: ScopeOptions) -> Self {
+        Self { options, ..self }
+    }
+}
+
+pub(crate) struct Node {
+    pub(crate) name: Name,
+    pub(crate) kind: Kind,
+    pub(crate) parent: Option<Arc<Node>>,
+    pub(crate) location: &'static Location<'static>,
+    pub(super) born: Instant,
+    pub(super) depth: u32,
+    /// The index in the parent's entries; guarded by the parent's lock.
+    pub(super) slot: AtomicU32,
+    flags: AtomicU16,
+    observer: AtomicU8,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+pub(super) struct State {
+    /// Wakes the driver: to interrupt the body, or because the awaited children have left.
+    pub(super) driver: Option<Waker>,
+    pub(super) entries: Entries,
+    pub(super) extra: Option<Box<Extra>>,
+}
+
+/// What most nodes never need.
+#[derive(Default)]
+pub(super) struct Extra {
+    /// What finalizers see, unless that is success or a plain interruption.
+    pub(super) exit: Option<Cause>,
+    /// The body's failure; once the node is closed, everything that went wrong.
+    pub(super) outcome: Option<Cause>,
+    /// The part of the outcome that the parent was given.
+    pub(super) reported: Option<Cause>,
+    pub(super) failures: Failures,
+    pub(super) waiters: Waiters,
+    pub(super) token: Option<CancellationToken>,
+    pub(super) span: Option<Span>,
+    /// The finalizer that the closer is waiting on, and since when.
+    pub(super) finalizing: Option<(&'static Location<'static>, Instant)>,
+    /// Set on a root, for work that is started from a thread outside any runtime.
+    runtime: Option<Handle>,
+}
+
+impl State {
+    pub(super) fn extra(&mut self) -> &mut Extra {
+        self.extra.get_or_insert_default()
+    }
+
+    pub(super) fn set_driver(&mut self, waker: &Waker) {
+        match &mut self.driver {
+            Some(stored) => stored.clone_from(waker),
+            empty => *empty = Some(waker.clone()),
+        }
+    }
+}
+
+impl Node {
+    #[inline]
+    fn new(parent: Option<&Arc<Node>>, origin: Origin) -> Arc<Self> {
+        let Origin { name, kind, options, location } = origin;
+        let (mut flags, observer) = match kind {
+            Kind::Plain => (0, Observer::Nobody),
+            Kind::Fiber => (flag::BODY | flag::DRIVEN, Observer::Holding),
+            Kind::Inline | Kind::Region => (flag::BODY | flag::DRIVEN, Observer::Waiting),
+            Kind::Finalizer => (flag::BODY | flag::DRIVEN, Observer::Nobody),
+        };
+        flags |= options.flags;
+        let mut state = State::default();
+        if tracing::level_enabled!(tracing::Level::INFO)
+            && let Some(span) = new_span(parent, &name)
+        {
+            state.extra().span = Some(span);
+            flags |= flag::TRACED;
+        }
+        Arc::new(Self {
+            name,
+            kind,
+            parent: parent.cloned(),
+            location,
+            born: Instant::now(),
+            depth: parent.map_or(0, |parent| parent.depth + 1),
+            slot: AtomicU32::new(0),
+            flags: AtomicU16::new(flags),
+            observer: AtomicU8::new(observer as u8),
+            state: Mutex::new(state),
+        })
+    }
+
+    pub(crate) fn root(origin: Origin) -> Arc<Self> {
+        let node = Self::new(None, origin);
+        node.lock().extra().runtime = Handle::try_current().ok();
+        node
+    }
+
+    /// Adds a child. If it is refused, the error is a node that was born closed.
+    pub(crate) fn open(
+        self: &Arc<Self>,
+        origin: Origin,
+        admission: Admission,
+    ) -> Result<Arc<Self>, Arc<Self>> {
+        let child = Self::new(Some(self), origin);
+        let refusing = match admission {
+            Admission::WhileOpen => flag::CLOSING,
+            Admission::UntilClosed => flag::CLOSED,
+        };
+        let mut state = self.lock();
+        if self.has(refusing) {
+            drop(state);
+            child.close_at_birth(self.exit().0);
+            return Err(child);
+        }
+        self.set(&mut state, flag::USED, 0);
+        state.entries.push_child(child.clone());
+        Ok(child)
+    }
+
+    #[cold]
+    fn close_at_birth(&self, exit: Option<Cause>) {
+        let mut state = self.lock();
+        self.set(&mut state, flag::CLOSING | flag::CLOSED | flag::DRIVEN, flag::BODY);
+        let extra = state.extra();
+        extra.exit = exit;
+        let span = extra.span.take();
+        drop(state);
+        drop(span);
+    }
+
+    #[inline]
+    pub(super) fn lock(&self) -> MutexGuard<'_, State> {
+        // Invariant 4: nothing that can panic halfway through a change runs under the lock.
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Pairs with the release in `set`, so whoever sees `CLOSED` also sees what the cleanup did.
+    #[inline]
+    pub(crate) fn flags(&self) -> u16 {
+        self.flags.load(Acquire)
+    }
+
+    #[inline]
+    pub(crate) fn has(&self, any_of: u16) -> bool {
+        self.flags() & any_of != 0
+    }
+
+    /// Takes the state as proof that the lock is held (invariant 3).
+    #[inline]
+    pub(super) fn set(&self, _locked: &mut State, set: u16, clear: u16) {
+        self.flags.store((self.flags.load(Relaxed) | set) & !clear, Release);
+    }
+
+    #[inline]
+    pub(crate) fn is_observed_by(&self, observer: Observer) -> bool {
+        self.observer.load(Relaxed) == observer as u8
+    }
+
+    #[inline]
+    pub(crate) fn set_observer(&self, observer: Observer) {
+        self.observer.store(observer as u8, Relaxed);
+    }
+
+    /// This node, then each ancestor up to the root.
+    pub(crate) fn lineage(&self) -> impl Iterator<Item = &Node> {
+        std::iter::successors(Some(self), |node| node.parent.as_deref())
+    }
+
+    pub(super) fn home_runtime(&self) -> Option<Handle> {
+        self.lineage().last()?.lock().extra.as_ref()?.runtime.clone()
+    }
+
+    pub(crate) fn span(&self) -> Option<Span> {
+        self.has(flag::TRACED).then(|| self.lock().extra.as_ref()?.span.clone()).flatten()
+    }
+
+    pub(crate) fn token(&self) -> CancellationToken {
+        let mut state = self.lock();
+        if self.has(flag::CLOSING) {
+            let fired = CancellationToken::new();
+            fired.cancel();
+            return fired;
+        }
+        // A child token, so that one holder cannot fire the tokens of the others.
+        state.extra().token.get_or_insert_default().child_token()
+    }
+}
+
+#[inline(never)]
+fn new_span(parent: Option<&Arc<Node>>, name: &Name) -> Option<Span> {
+    let name = name.as_str();
+    let span = match parent.and_then(|parent| parent.span()) {
+        Some(parent) => tracing::info_span!(target: "scopetree", parent: &parent, "scope", name),
+        None => tracing::info_span!(target: "scopetree", "scope", name),
+    };
+    (!span.is_disabled()).then_some(span)
+}
+
+impl Drop for Node {
+    /// Frees a chain of ancestors in a loop, since recursion would overflow on a deep tree.
+    fn drop(&mut self) {
+        let mut next = self.parent.take();
+        while let Some(mut ancestor) = next.and_then(Arc::into_inner) {
+            next = ancestor.parent.take();
+        }
+    }
+}

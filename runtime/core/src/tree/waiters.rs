@@ -1,0 +1,103 @@
+//! Waiting for a node to start closing, or to be closed.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
+
+use tokio_util::sync::CancellationToken;
+
+use super::Node;
+
+/// The wakers of a node's observers. A slot belongs to one `Wait` until that is dropped.
+#[derive(Default)]
+pub(super) struct Waiters {
+    slots: Vec<Option<Waker>>,
+    free: Vec<usize>,
+}
+
+impl Waiters {
+    fn reserve(&mut self) -> usize {
+        self.free.pop().unwrap_or_else(|| {
+            self.slots.push(None);
+            self.slots.len() - 1
+        })
+    }
+
+    pub(super) fn wake_all(&mut self, wakeups: &mut Wakeups) {
+        self.slots.iter_mut().for_each(|slot| wakeups.add(slot.take()));
+    }
+}
+
+/// Wakeups that are gathered under a lock and fired after it is released (invariant 4).
+#[derive(Default)]
+pub(super) struct Wakeups {
+    first: Option<Waker>,
+    rest: Vec<Waker>,
+    pub(super) tokens: Vec<CancellationToken>,
+}
+
+impl Wakeups {
+    #[inline]
+    pub(super) fn add(&mut self, waker: Option<Waker>) {
+        match waker {
+            Some(waker) if self.first.is_some() => self.rest.push(waker),
+            Some(waker) => self.first = Some(waker),
+            None => {}
+        }
+    }
+
+    #[inline]
+    pub(super) fn fire(self) {
+        self.tokens.iter().for_each(CancellationToken::cancel);
+        if let Some(first) = self.first {
+            first.wake();
+            self.rest.into_iter().for_each(Waker::wake);
+        }
+    }
+}
+
+/// Resolves once the node has a flag. It only observes.
+pub(crate) struct Wait {
+    pub(crate) node: Arc<Node>,
+    flag: u16,
+    slot: Option<usize>,
+}
+
+impl Wait {
+    pub(crate) fn new(node: Arc<Node>, flag: u16) -> Self {
+        Self { node, flag, slot: None }
+    }
+}
+
+impl Future for Wait {
+    type Output = ();
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
+        let Self { node, flag, slot } = self.get_mut();
+        if node.has(*flag) {
+            return Poll::Ready(());
+        }
+        let waker = cx.waker().clone();
+        let mut state = node.lock();
+        if node.has(*flag) {
+            return Poll::Ready(());
+        }
+        let waiters = &mut state.extra().waiters;
+        let slot = *slot.get_or_insert_with(|| waiters.reserve());
+        let _replaced = waiters.slots[slot].replace(waker);
+        drop(state);
+        Poll::Pending
+    }
+}
+
+impl Drop for Wait {
+    fn drop(&mut self) {
+        if let Some(slot) = self.slot {
+            let mut state = self.node.lock();
+            let waiters = &mut state.extra().waiters;
+            let _waker = waiters.slots[slot].take();
+            waiters.free.push(slot);
+            drop(state);
+        }
+    }
+}
