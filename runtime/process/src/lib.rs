@@ -1,1 +1,57 @@
 //! A process tree as a scoped resource, with bounded output.
+//!
+//! A [`Command`] is spawned into a [`Scope`](scopetree::Scope). When that scope closes, the process
+//! and everything that it started is stopped, and the close waits until that is true.
+//!
+//! ```
+//! use scopetree_process::Command;
+//!
+//! # #[cfg(unix)] #[tokio::main] async fn main() -> anyhow::Result<()> {
+//! let text = scopetree::scoped("build", async |scope| {
+//!     let process = Command::shell("sleep 300 & echo started").spawn(&scope).await?;
+//!     assert!(process.wait().await?.success());
+//!     Ok(process.output().read(0, 4096)?.data)
+//! })
+//! .await?; // The `sleep` is gone by here.
+//! assert_eq!(text, "started\n");
+//! # Ok(()) }
+//! # #[cfg(not(unix))] fn main() {}
+//! ```
+//!
+//! Three facts are kept apart, in [`Status`]: the leader has exited, the output has ended, and the
+//! tree is empty. [`Containment`] says how the tree is held together. On Windows, spawning fails
+//! with [`SpawnError::Unsupported`].
+//!
+//! The tokio runtime needs its I/O and time drivers.
+
+// Where nothing can be spawned, the types exist and little uses them.
+#![cfg_attr(not(unix), allow(dead_code))]
+
+mod command;
+mod output;
+mod pipes;
+mod process;
+mod shared;
+mod status;
+#[cfg(target_os = "linux")]
+mod supervisor;
+#[cfg_attr(unix, path = "unix/mod.rs")]
+#[cfg_attr(not(unix), path = "unsupported.rs")]
+mod sys;
+
+pub use self::{
+    command::{Command, Containment, SpawnError, Stdin},
+    output::{Chunk, Output, render},
+    pipes::{InputPipe, OutputPipe},
+    process::{AttachError, ExitUnknown, Process, StopError},
+    status::{Member, Status},
+};
+
+/// The supervisor program, or nothing if this target has none.
+///
+/// It normally runs from memory. Where the system forbids that, and also running files from the
+/// temporary directory, install these bytes as a program and name it in `SCOPETREE_SUPERVISOR`.
+pub fn supervisor_image() -> &'static [u8] {
+    static IMAGE: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/supervisor"));
+    IMAGE
+}

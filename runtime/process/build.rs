@@ -1,0 +1,48 @@
+//! Compiles the supervisor, which the library embeds and runs from memory.
+
+use std::{env, fs, path::PathBuf, process::Command};
+
+/// The supervisor declares its own system calls, with the numbers that these share.
+const ARCHITECTURES: &[&str] =
+    &["aarch64", "arm", "loongarch64", "powerpc64", "riscv64", "s390x", "x86", "x86_64"];
+
+fn main() {
+    for source in ["src/helper.rs", "src/shared", "src/supervisor"] {
+        println!("cargo::rerun-if-changed={source}");
+    }
+    let var = |name| env::var(name).unwrap_or_default();
+    let image = PathBuf::from(var("OUT_DIR")).join("supervisor");
+    // An empty image tells the library to use process groups.
+    let go_without = || fs::write(&image, []).expect("OUT_DIR is writable");
+    if var("CARGO_CFG_TARGET_OS") != "linux"
+        || !ARCHITECTURES.contains(&var("CARGO_CFG_TARGET_ARCH").as_str())
+    {
+        return go_without();
+    }
+
+    let mut rustc = Command::new(var("RUSTC"));
+    rustc.args(["src/helper.rs", "--edition=2024", "--cap-lints=allow", "-o"]).arg(&image);
+    rustc.args(["--target", &var("TARGET")]);
+    if let Ok(linker) = env::var("RUSTC_LINKER") {
+        rustc.arg(format!("-Clinker={linker}"));
+    }
+    // A static host needs a static supervisor. An instrumented one would litter profiles.
+    let flags = var("CARGO_ENCODED_RUSTFLAGS");
+    let flags = flags.replace("-C\x1f", "-C").replace("-Z\x1f", "-Z");
+    let instruments = |flag: &str| {
+        ["-Cinstrument-coverage", "-Cprofile-", "-Zsanitizer"].iter().any(|f| flag.starts_with(f))
+    };
+    rustc.args(flags.split('\x1f').filter(|flag| !flag.is_empty() && !instruments(flag)));
+    rustc.args(["-Copt-level=s", "-Cpanic=abort", "-Cstrip=symbols", "-Ccodegen-units=1"]);
+
+    let built = rustc.output().expect("cargo names a compiler that runs");
+    if built.status.success() {
+        return;
+    }
+    let errors = String::from_utf8_lossy(&built.stderr);
+    // `cargo check` for another target works without its linker, and must go on working.
+    assert!(var("TARGET") != var("HOST"), "the supervisor did not compile:\n{errors}");
+    let reason = errors.lines().next().unwrap_or_default();
+    println!("cargo::warning=no supervisor for this target, so jobs use process groups: {reason}");
+    go_without();
+}

@@ -1,0 +1,128 @@
+//! Writes output to a capped log. The numbered rules are those of [`super::layout`].
+
+use std::{
+    collections::VecDeque,
+    fs::{self, File},
+    io::{self, Write},
+    os::unix::fs::OpenOptionsExt,
+    path::{Path, PathBuf},
+};
+
+use super::layout::{LOG, Part};
+
+const TAIL_FILES: usize = 4;
+
+/// Never fails once created: what the disk refuses is counted as dropped.
+#[derive(Debug)]
+pub(crate) struct Capture {
+    dir: PathBuf,
+    head: File,
+    head_limit: u64,
+    tail_limit: u64,
+    /// Where each tail file starts, oldest first.
+    tails: VecDeque<u64>,
+    newest: Option<File>,
+    /// Bytes seen so far, kept or not.
+    pub(crate) written: u64,
+    /// The OS's code for the first write that failed.
+    pub(crate) error: Option<i32>,
+}
+
+pub(crate) fn create_private(path: &Path) -> io::Result<File> {
+    File::options().write(true).create_new(true).mode(0o600).open(path)
+}
+
+impl Capture {
+    pub(crate) fn create(dir: &Path, limit: u64) -> io::Result<Self> {
+        let head = create_private(&dir.join(LOG))?;
+        // Only followers in other processes need the lock, and some file systems have none.
+        let _ = head.lock();
+        Ok(Self {
+            dir: dir.to_owned(),
+            head,
+            head_limit: limit / 2,
+            tail_limit: (limit / 2 / TAIL_FILES as u64).max(1),
+            tails: VecDeque::new(),
+            newest: None,
+            written: 0,
+            error: None,
+        })
+    }
+
+    pub(crate) fn append(&mut self, mut bytes: &[u8]) {
+        while !bytes.is_empty() {
+            match self.write_some(bytes) {
+                Ok(count) => {
+                    self.written += count as u64;
+                    bytes = &bytes[count..];
+                }
+                Err(error) => return self.skip(bytes.len(), &error),
+            }
+        }
+    }
+
+    fn write_some(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let end = self.tails.back().map_or(self.head_limit, |start| start + self.tail_limit);
+        if self.written >= end || (self.error.is_some() && self.newest.is_none()) {
+            self.start_tail()?;
+            return Ok(0);
+        }
+        let room = usize::try_from(end - self.written).unwrap_or(usize::MAX);
+        let file = self.newest.as_mut().unwrap_or(&mut self.head);
+        match file.write(&bytes[..bytes.len().min(room)])? {
+            0 => Err(io::ErrorKind::WriteZero.into()),
+            count => Ok(count),
+        }
+    }
+
+    /// Leaves a gap. A new tail file records it, since a name needs no room for data.
+    fn skip(&mut self, count: usize, error: &io::Error) {
+        self.error = self.error.or(error.raw_os_error()).or(Some(0));
+        if self.newest.as_ref().is_some_and(|file| file.metadata().is_ok_and(|m| m.len() == 0))
+            && let Some(start) = self.tails.pop_back()
+        {
+            let _ = fs::remove_file(self.path(Part::Tail { start }));
+        }
+        self.written += count as u64;
+        let _ = self.start_tail();
+    }
+
+    fn start_tail(&mut self) -> io::Result<()> {
+        self.newest = None;
+        self.newest = Some(create_private(&self.path(Part::Tail { start: self.written }))?);
+        self.tails.push_back(self.written);
+        if self.tails.len() > TAIL_FILES
+            && let Some(start) = self.tails.pop_front()
+        {
+            let _ = fs::remove_file(self.path(Part::Tail { start }));
+        }
+        Ok(())
+    }
+
+    /// Ends the log. If joining its files fails at any point, it is still readable.
+    pub(crate) fn finish(mut self, sync: bool) {
+        if self.error.is_none() {
+            let _ = self.join_tail();
+        }
+        if sync {
+            let _ = self.head.sync_data();
+        }
+        let _ = self.head.unlock();
+    }
+
+    /// Rule 4.
+    fn join_tail(&mut self) -> io::Result<()> {
+        let Some(&start) = self.tails.front() else { return Ok(()) };
+        create_private(&self.path(Part::Seam { head: self.head_limit, start }))?;
+        while let Some(start) = self.tails.pop_front() {
+            let path = self.path(Part::Tail { start });
+            io::copy(&mut File::open(&path)?, &mut self.head)?;
+            fs::remove_file(path)?;
+        }
+        Ok(())
+    }
+
+    fn path(&self, part: Part) -> PathBuf {
+        self.dir.join(part.name())
+    }
+}

@@ -1,0 +1,12 @@
+//! Real processes, under the supervisor and in process groups.
+#![cfg(target_os = "linux")]
+
+#[macro_use]
+mod support;
+
+mod hosts;
+mod input;
+mod output;
+mod refusals;
+mod resources;
+mod stopping;
