@@ -1,0 +1,187 @@
+use std::sync::Arc;
+use std::time::Duration;
+
+use scopetree::Scope;
+use serde_json::Value;
+
+use crate::query::Signal;
+use crate::store::Write;
+use crate::{
+    Control, Error, Event, Message, Session, Task, Terminal, ToolResult, ToolUse, Usage, WakeSpec,
+};
+
+/// A backend's way to its session.
+///
+/// A turn goes [`wait_for_input`](Self::wait_for_input), [`turn_started`](Self::turn_started),
+/// [`take_input`](Self::take_input), then events and tool calls, [`turn_ended`](Self::turn_ended)
+/// and [`idle`](Self::idle). Whatever writes to the store finishes although it is dropped.
+#[derive(Debug, Clone)]
+pub struct Link {
+    session: Session,
+    scope: Scope,
+}
+
+impl Link {
+    pub(super) fn new(session: &Session, scope: Scope) -> Self {
+        Self { session: session.clone(), scope }
+    }
+
+    /// The session being served.
+    pub fn session(&self) -> &Session {
+        &self.session
+    }
+
+    /// The scope for the backend's processes and fibers.
+    pub fn scope(&self) -> &Scope {
+        &self.scope
+    }
+
+    /// Waits until a prompt, a notice or a wake calls for a turn. Cancel safe.
+    pub async fn wait_for_input(&self) {
+        self.session.state().until(|state| state.wants_turn()).await;
+    }
+
+    /// Stores all waiting input as one user message, which acknowledges it, and returns that.
+    ///
+    /// `None` means that there was nothing to say, as with an empty prompt. The turn must end
+    /// all the same.
+    pub async fn take_input(&self) -> Result<Option<Message>, Error> {
+        self.session.room().await;
+        self.session.record_input(&self.scope).await
+    }
+
+    /// Adds a message to the stored conversation.
+    pub async fn record(&self, message: Message) -> Result<Message, Error> {
+        self.session.record(&self.scope, message, None).await
+    }
+
+    /// Shows an event, waiting while the query's consumer is behind. The events that only the
+    /// host may make, such as a terminal, are ignored.
+    pub async fn emit(&self, event: Event) {
+        if !matches!(event, Event::Result(_) | Event::Started { .. } | Event::Held { .. }) {
+            self.session.emit(event).await;
+        }
+    }
+
+    /// Runs one of the host's tools in a child of `turn`, and shows and stores the result.
+    pub async fn call_tool(&self, turn: &Scope, call: ToolUse) -> Result<Message, Error> {
+        let id = self.session.id();
+        self.emit(Event::tool_call(id, &call)).await;
+        let (ToolResult { output, is_error }, receipt) =
+            crate::tool::run(&self.session, turn, call.clone(), None).await;
+        let message = Message::tool_result(&call, output.clone(), is_error);
+        let message = self.session.record(turn, message, Some(receipt)).await?;
+        self.emit(Event::tool_result(id, &call, output, is_error)).await;
+        Ok(message)
+    }
+
+    /// Puts a call that the backend runs itself before the hooks, and before the approver if a
+    /// hook asks. Returns the arguments to use.
+    pub async fn check_tool(&self, call: ToolUse) -> Result<Value, Error> {
+        crate::tool::check_foreign(&self.session, &self.scope, call, None).await
+    }
+
+    /// Like [`check_tool`](Self::check_tool), but the approver must agree whatever the hooks say.
+    pub async fn approve_tool(
+        &self,
+        call: ToolUse,
+        reason: impl Into<String>,
+    ) -> Result<Value, Error> {
+        crate::tool::check_foreign(&self.session, &self.scope, call, Some(reason.into())).await
+    }
+
+    /// Shows the hooks the result of a call that the backend ran itself.
+    pub async fn report_tool(&self, call: ToolUse, result: ToolResult) {
+        crate::tool::report_foreign(&self.session, &self.scope, call, result).await;
+    }
+
+    /// A turn has begun, so the held answer is stale.
+    pub fn turn_started(&self) {
+        self.session.state().update(|state| {
+            state.backend_idle = false;
+            if !std::mem::replace(&mut state.in_turn, true) {
+                state.log.push(Event::TurnStarted { session: self.session.id().clone() });
+            }
+            state.signal(Signal::TurnStarted);
+        });
+    }
+
+    /// Counts a model call against [`max_turns`](crate::SessionOptions::max_turns), or refuses it.
+    pub fn count_model_call(&self) -> Result<(), Error> {
+        let limit = self.session.options().max_turns;
+        self.session.state().update(|state| {
+            if state.steps >= limit {
+                return Err(Error::limit("turns", limit as usize, "the answer is not finished"));
+            }
+            state.steps += 1;
+            Ok(())
+        })
+    }
+
+    /// The turn has ended. Store its messages first.
+    pub async fn turn_ended(&self, terminal: Terminal) {
+        self.session.room().await;
+        self.session.state().update(|state| {
+            (state.in_turn, state.backend_idle) = (false, false);
+            let (session, text) = (self.session.id().clone(), terminal.text.clone());
+            state.log.push(Event::TurnEnded { session, text, is_error: terminal.is_error });
+            state.signal(Signal::Terminal(terminal));
+        });
+    }
+
+    /// The backend owes no turn. With an empty inbox, this releases a fresh answer.
+    pub fn idle(&self) {
+        self.session.state().update(|state| {
+            state.backend_idle = true;
+            state.confirm();
+        });
+    }
+
+    /// For a backend that cannot tell when it is idle: a fresh answer is released once no turn has
+    /// begun for this long. `None`, the default, waits for [`idle`](Self::idle).
+    pub fn set_quiet_time(&self, quiet_time: Option<Duration>) {
+        self.session.state().update(|state| state.quiet_time = quiet_time);
+    }
+
+    /// Replaces the set of tasks that the backend runs itself. Pass only a complete, valid
+    /// snapshot: when the set is unknown, do not call this.
+    pub fn set_tasks(&self, tasks: Vec<Task>) {
+        self.session.state().update(|state| {
+            state.backend_tasks = tasks;
+            state.tasks_changed();
+        });
+    }
+
+    /// Replaces the wakes that the backend has scheduled itself, each under its own id. The host
+    /// stores them, and fires them once the backend has gone. Pass only a complete snapshot.
+    pub async fn set_wakes(&self, wakes: Vec<(String, WakeSpec)>) -> Result<(), Error> {
+        self.session.mirror_wakes(wakes).await
+    }
+
+    /// Adds to what the session and its query have cost.
+    pub fn add_usage(&self, usage: Usage) {
+        self.session.state().update(|state| state.add_usage(usage));
+    }
+
+    /// Lets an interrupt end the turn alone. Without this, an interrupt closes the backend.
+    pub fn set_control(&self, control: impl Control) {
+        let _old = self.session.state().update(|state| state.control.replace(Arc::new(control)));
+    }
+
+    /// What an earlier run stored with [`save_state`](Self::save_state), or null.
+    pub async fn saved_state(&self) -> Result<Value, Error> {
+        let host = self.session.host();
+        let record = host.retry_briefly(|| host.store.session(self.session.id())).await?;
+        Ok(record.map(|record| record.backend_state).unwrap_or_default())
+    }
+
+    /// Stores what a later run needs in order to resume, such as an outside program's session id.
+    pub async fn save_state(&self, state: Value) -> Result<(), Error> {
+        let session = self.session.clone();
+        let write = Write::SetBackendState { session: session.id().clone(), state };
+        Ok(self
+            .scope
+            .uninterruptible(async move { Ok(session.host().commit_or_refuse(&[write]).await?) })
+            .await?)
+    }
+}

@@ -1,0 +1,270 @@
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use scopetree::{CloseError, RootScope, Scope, ScopeOptions};
+
+use crate::clock::Clock;
+use crate::job::JobFiles;
+use crate::monitor::lock;
+use crate::store::{MemoryStore, Retention, SharedStore, Store};
+use crate::{Deadlines, Error, ErrorCode, HostId, Limits, Location};
+
+const PRUNE_EVERY: Duration = Duration::from_secs(60);
+
+/// Owns every plugin, session, job and process under it.
+///
+/// Call [`close`](Self::close) to wait until they have ended. Dropping the last clone starts the
+/// same close without waiting, also while [`Location`] or [`Session`](crate::Session) handles remain.
+#[derive(Debug, Clone)]
+pub struct Host {
+    shared: Arc<Shared>,
+    owner: Arc<Owner>,
+}
+
+#[derive(Debug)]
+struct Owner {
+    scope: Scope,
+    locations: Scope,
+    _root: Option<RootScope>,
+}
+
+impl Drop for Owner {
+    fn drop(&mut self) {
+        self.scope.request_close();
+    }
+}
+
+/// What all parts of a host use. Holding it does not keep the host open.
+#[derive(Debug)]
+pub(crate) struct Shared {
+    pub(crate) id: HostId,
+    pub(crate) store: SharedStore,
+    pub(crate) files: JobFiles,
+    pub(crate) clock: Clock,
+    pub(crate) limits: Limits,
+    pub(crate) deadlines: Deadlines,
+    /// Opened first and closed last.
+    pub(crate) services: Scope,
+    pub(crate) observers: Scope,
+    retention: Retention,
+    locations: Mutex<HashMap<PathBuf, Location>>,
+}
+
+impl Shared {
+    pub(crate) fn forget_location(&self, location: &Location) {
+        let mut locations = lock(&self.locations);
+        // Another may have been opened in its place.
+        if locations.get(location.cwd()).is_some_and(Location::is_closing) {
+            locations.remove(location.cwd());
+        }
+    }
+
+    async fn prune(self: &Arc<Self>) -> Result<(), Error> {
+        let host = self.clone();
+        // Once the records are gone, nothing would find the files again.
+        let pruned = self.observers.uninterruptible(async move {
+            let jobs = host
+                .store
+                .prune(&host.retention, host.clock.now_ms())
+                .await
+                .map_err(Error::store)?;
+            if !jobs.is_empty() {
+                tokio::task::spawn_blocking(move || {
+                    jobs.iter().for_each(|job| host.files.remove(job))
+                })
+                .await?;
+            }
+            Ok(())
+        });
+        Ok(pruned.await?)
+    }
+}
+
+impl Host {
+    /// Starts to configure a host.
+    pub fn builder() -> HostBuilder {
+        HostBuilder {
+            store: Arc::new(MemoryStore::new()),
+            state_dir: None,
+            parent: None,
+            clock: Clock::System,
+            limits: Limits::new(),
+            deadlines: Deadlines::new(),
+            retention: Retention::new(),
+        }
+    }
+
+    /// Names this run of the host, as the owner of its sessions.
+    pub fn id(&self) -> &HostId {
+        &self.shared.id
+    }
+
+    /// The scope that holds all of it, for a snapshot of the tree.
+    pub fn scope(&self) -> &Scope {
+        &self.owner.scope
+    }
+
+    /// Its store, to read records from.
+    pub fn store(&self) -> &dyn Store {
+        &*self.shared.store
+    }
+
+    /// The location for a directory, opened without plugins on first use.
+    pub fn location(&self, cwd: impl AsRef<Path>) -> Result<Location, Error> {
+        let cwd = cwd.as_ref();
+        let refuse = |why: &dyn std::fmt::Display| {
+            Error::new(ErrorCode::CwdNotFound, format!("cannot work in {}: {why}", cwd.display()))
+        };
+        let cwd = cwd.canonicalize().map_err(|error| refuse(&error))?;
+        if !cwd.is_dir() {
+            return Err(refuse(&"it is not a directory"));
+        }
+        if cwd.to_str().is_none() {
+            return Err(refuse(&"its path is not valid Unicode, so it cannot be stored"));
+        }
+        let mut locations = lock(&self.shared.locations);
+        if let Some(location) = locations.get(&cwd).filter(|location| !location.is_closing()) {
+            return Ok(location.clone());
+        }
+        let location = Location::new(self.shared.clone(), &self.owner.locations, cwd.clone())?;
+        locations.insert(cwd, location.clone());
+        Ok(location)
+    }
+
+    /// The open locations, in no order.
+    pub fn locations(&self) -> Vec<Location> {
+        lock(&self.shared.locations).values().cloned().collect()
+    }
+
+    /// Applies the retention now. The host also does so when it starts, and once a minute.
+    pub async fn prune(&self) -> Result<(), Error> {
+        self.shared.prune().await
+    }
+
+    /// Closes the locations and then the services, each within the close deadline.
+    ///
+    /// On `Ok`, every job's ending is stored and no process is left, detached jobs apart. An error
+    /// names what failed or still runs. The close goes on if this future is dropped.
+    pub async fn close(&self) -> Result<(), CloseError> {
+        struct CloseAll<'a>(&'a Scope);
+        impl Drop for CloseAll<'_> {
+            fn drop(&mut self) {
+                self.0.request_close();
+            }
+        }
+        let (Owner { scope, locations, .. }, deadline) =
+            (&*self.owner, self.shared.deadlines.close);
+        let _all = CloseAll(scope);
+        if scope.is_inside() {
+            return Ok(());
+        }
+        let locations = locations.close_within(deadline).await;
+        locations.and(self.shared.services.close_within(deadline).await)?;
+        scope.close_within(deadline).await
+    }
+}
+
+/// Configures a [`Host`]. By default it keeps everything in memory, and logs in a temporary directory.
+#[derive(Debug)]
+#[must_use]
+pub struct HostBuilder {
+    store: SharedStore,
+    state_dir: Option<PathBuf>,
+    parent: Option<Scope>,
+    pub(crate) clock: Clock,
+    limits: Limits,
+    deadlines: Deadlines,
+    retention: Retention,
+}
+
+impl HostBuilder {
+    /// Where sessions, jobs and notices are kept.
+    pub fn store(mut self, store: impl Store) -> Self {
+        self.store = Arc::new(store);
+        self
+    }
+
+    /// Keeps jobs' files under `dir`, so that they outlast the host. Hosts that share a store
+    /// should share this too.
+    pub fn state_dir(mut self, dir: impl Into<PathBuf>) -> Self {
+        self.state_dir = Some(dir.into());
+        self
+    }
+
+    /// Makes the host a child of `scope`, which then closes it.
+    pub fn parent(mut self, scope: &Scope) -> Self {
+        self.parent = Some(scope.clone());
+        self
+    }
+
+    /// How much the host takes on.
+    pub fn limits(mut self, limits: Limits) -> Self {
+        self.limits = limits;
+        self
+    }
+
+    /// How long it waits.
+    pub fn deadlines(mut self, deadlines: Deadlines) -> Self {
+        self.deadlines = deadlines;
+        self
+    }
+
+    /// How much history it keeps.
+    pub fn retention(mut self, retention: Retention) -> Self {
+        self.retention = retention;
+        self
+    }
+
+    /// Starts the host's services. It fails if the store does.
+    pub async fn build(self) -> Result<Host, Error> {
+        let Self { store, state_dir, parent, clock, limits, deadlines, retention } = self;
+        let (scope, root) = match parent {
+            Some(parent) => (parent.child("host"), None),
+            None => {
+                let root = Scope::root("host");
+                (Scope::clone(&root), Some(root))
+            }
+        };
+        let services = scope.child("services");
+        let locations = scope.child_with("locations", ScopeOptions::new().parallel());
+        let owner = Arc::new(Owner { scope, locations, _root: root });
+        let (store_scope, observers) = (services.child("store"), services.child("observers"));
+        let state_dir = state_dir.map(std::path::absolute).transpose();
+        let state_dir =
+            state_dir.map_err(|error| Error::invalid(format!("bad state directory: {error}")))?;
+        let (id, files) = (HostId::random(), JobFiles::new(state_dir.as_deref()));
+        let locations = Mutex::default();
+        let shared = Arc::new(Shared {
+            id,
+            store,
+            files,
+            clock,
+            limits,
+            deadlines,
+            services,
+            observers,
+            retention,
+            locations,
+        });
+
+        let (leaving, pruning) = (shared.clone(), shared.clone());
+        store_scope.defer(async move |_| {
+            leaving.files.remove_temporary();
+            leaving.store.leave(&leaving.id).await
+        })?;
+        shared.store.join(&shared.id).await.map_err(Error::store)?;
+        store_scope.fork("retention", async move |_| -> anyhow::Result<()> {
+            loop {
+                if let Err(error) = pruning.prune().await
+                    && !pruning.services.is_closing()
+                {
+                    tracing::warn!("old history was not dropped: {error}");
+                }
+                tokio::time::sleep(PRUNE_EVERY).await;
+            }
+        });
+        Ok(Host { shared, owner })
+    }
+}

@@ -1,0 +1,70 @@
+use std::fs::DirBuilder;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+
+use crate::JobId;
+use crate::monitor::lock;
+
+/// The directories in which jobs keep their logs, one a job.
+#[derive(Debug)]
+pub(crate) enum JobFiles {
+    Kept(PathBuf),
+    /// Made when first needed, and deleted with the host.
+    Temporary(Mutex<Option<tempfile::TempDir>>),
+}
+
+impl JobFiles {
+    pub(crate) fn new(state_dir: Option<&Path>) -> Self {
+        state_dir
+            .map_or_else(|| Self::Temporary(Mutex::default()), |dir| Self::Kept(dir.join("jobs")))
+    }
+
+    /// Where the job's directory is, if it has one.
+    pub(crate) fn path(&self, job: &JobId) -> Option<PathBuf> {
+        // Ids come back from the store, and a directory named by one gets deleted.
+        let plain = |byte: u8| byte.is_ascii_alphanumeric() || byte == b'_';
+        let name = Some(job.as_str()).filter(|id| !id.is_empty() && id.bytes().all(plain))?;
+        match self {
+            Self::Kept(root) => Some(root.join(name)),
+            Self::Temporary(root) => lock(root).as_ref().map(|root| root.path().join(name)),
+        }
+    }
+
+    pub(crate) fn create(&self, job: &JobId) -> io::Result<PathBuf> {
+        if let Self::Temporary(root) = self
+            && let root @ None = &mut *lock(root)
+        {
+            *root = Some(tempfile::Builder::new().prefix("scopetree-").tempdir()?);
+        }
+        let path = self.path(job).ok_or(io::ErrorKind::InvalidFilename)?;
+        let mut builder = DirBuilder::new();
+        #[cfg(unix)]
+        std::os::unix::fs::DirBuilderExt::mode(&mut builder, 0o700);
+        builder.recursive(true).create(&path).map_err(|error| {
+            io::Error::new(error.kind(), format!("cannot create {}: {error}", path.display()))
+        })?;
+        Ok(path)
+    }
+
+    /// The size of the job's files. Not 0 if it has a directory, so that retention finds it.
+    pub(crate) fn size(&self, job: &JobId) -> u64 {
+        let Some(Ok(entries)) = self.path(job).map(std::fs::read_dir) else { return 0 };
+        1 + entries.filter_map(|entry| Some(entry.ok()?.metadata().ok()?.len())).sum::<u64>()
+    }
+
+    pub(crate) fn remove(&self, job: &JobId) {
+        if let Some(path) = self.path(job)
+            && let Err(error) = std::fs::remove_dir_all(&path)
+            && error.kind() != io::ErrorKind::NotFound
+        {
+            tracing::warn!("cannot delete {}: {error}", path.display());
+        }
+    }
+
+    pub(crate) fn remove_temporary(&self) {
+        if let Self::Temporary(root) = self {
+            drop(lock(root).take());
+        }
+    }
+}

@@ -1,0 +1,266 @@
+//! Background work under a session.
+
+mod files;
+mod future;
+mod notice;
+mod observer;
+mod output;
+pub(crate) mod recovery;
+mod spec;
+mod status;
+mod work;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+pub(crate) use self::files::JobFiles;
+pub(crate) use self::future::FutureWork;
+pub use self::notice::Notice;
+pub(crate) use self::observer::Observer;
+pub use self::output::{Chunk, Output, TextOutput};
+pub use self::spec::JobSpec;
+pub use self::status::{JobKind, JobState, JobStatus, StopOutcome, StopReport};
+pub use self::work::{Ending, JobContext, Progress, Recovered, Runner, Work};
+use crate::clock::millis;
+use crate::monitor::Monitor;
+use crate::store::JobRecord;
+use crate::{Error, JobId, SessionId};
+
+/// A handle to a job. Dropping it does nothing to the job.
+#[derive(Clone)]
+pub struct Job(Arc<Inner>);
+
+struct Inner {
+    id: JobId,
+    /// When this host began to observe it, and how old it was then.
+    observed: (Instant, u64),
+    state: Monitor<State>,
+    read_cursor: AtomicU64,
+    /// Calls and deliveries that may yet carry the ending. While there is one, no notice is sent.
+    watchers: AtomicUsize,
+}
+
+struct State {
+    /// Shows an ending only once that is stored.
+    record: JobRecord,
+    verdict: Verdict,
+    /// Dropped once nothing of the job is alive.
+    work: Option<Arc<dyn Work>>,
+    output: Option<Arc<dyn Output>>,
+    observed: bool,
+}
+
+/// The one atomic transition: whichever leaves `Open` first decides the job's state.
+#[derive(Debug, Clone)]
+enum Verdict {
+    Open,
+    Natural,
+    Stop(Stop),
+    /// The host lets go of a detached job.
+    Leave,
+}
+
+#[derive(Debug, Clone)]
+pub(crate) struct Stop {
+    pub(crate) state: JobState,
+    pub(crate) grace: Duration,
+    pub(crate) reason: Option<&'static str>,
+    /// Whether the notice should start a turn. Not if the user has just asked for quiet.
+    pub(crate) wakes: bool,
+}
+
+impl Stop {
+    pub(crate) fn announced(grace: Duration, reason: Option<&'static str>) -> Self {
+        Self { state: JobState::Stopped, grace, reason, wakes: true }
+    }
+
+    pub(crate) fn quiet(grace: Duration, reason: &'static str) -> Self {
+        Self { wakes: false, ..Self::announced(grace, Some(reason)) }
+    }
+}
+
+impl Job {
+    /// A job that an observer is about to take on.
+    pub(crate) fn observed(record: JobRecord, now_ms: u64) -> Self {
+        Self::new(record, now_ms, Verdict::Open, None)
+    }
+
+    /// A job that is only known from its record.
+    pub(crate) fn stored(record: JobRecord, now_ms: u64, output: Option<Arc<dyn Output>>) -> Self {
+        Self::new(record, now_ms, Verdict::Natural, output)
+    }
+
+    fn new(
+        record: JobRecord,
+        now_ms: u64,
+        verdict: Verdict,
+        output: Option<Arc<dyn Output>>,
+    ) -> Self {
+        let observed = matches!(verdict, Verdict::Open);
+        Self(Arc::new(Inner {
+            id: record.status.job.clone(),
+            observed: (Instant::now(), now_ms.saturating_sub(record.started_ms)),
+            state: Monitor::new(State { record, verdict, work: None, output, observed }),
+            read_cursor: AtomicU64::new(0),
+            watchers: AtomicUsize::new(0),
+        }))
+    }
+
+    /// The job's id.
+    pub fn id(&self) -> &JobId {
+        &self.0.id
+    }
+
+    /// The session that started it.
+    pub fn session(&self) -> SessionId {
+        self.0.state.read(|state| state.record.session.clone())
+    }
+
+    /// Its state, more cheaply than [`status`](Self::status).
+    pub fn state(&self) -> JobState {
+        self.0.state.read(|state| state.record.status.state)
+    }
+
+    /// Its status now. Looking acknowledges nothing; see [`ToolCall::report`](crate::ToolCall::report).
+    pub fn status(&self) -> JobStatus {
+        let (mut status, work) = self.0.state.read(|s| (s.record.status.clone(), s.work.clone()));
+        let progress = work.map(|work| work.progress()).unwrap_or_default();
+        status.live_processes = progress.live_processes;
+        if !status.state.has_ended() {
+            status.duration_ms = self.age_ms();
+            (status.exit_code, status.signal) = (progress.exit_code, progress.signal);
+            status.leader_exited = status.exit_code.or(status.signal).is_some();
+            status.containment = progress.containment;
+        }
+        status
+    }
+
+    /// Its answer or the tail of its output, once it has ended.
+    pub fn text(&self) -> Option<String> {
+        self.0.state.read(|s| s.record.status.state.has_ended().then(|| s.record.text.clone()))
+    }
+
+    /// Its output. A job that keeps none has its [`text`](Self::text), so ask again after the end.
+    pub fn output(&self) -> Arc<dyn Output> {
+        let output = self.0.state.read(|state| state.output.clone());
+        output.unwrap_or_else(|| Arc::new(TextOutput::new(self.text().unwrap_or_default())))
+    }
+
+    /// How far its session has read the output. It restarts at 0 when the job leaves memory.
+    pub fn read_cursor(&self) -> u64 {
+        self.0.read_cursor.load(Ordering::Relaxed)
+    }
+
+    /// Moves [`read_cursor`](Self::read_cursor) forward.
+    pub fn mark_read(&self, cursor: u64) {
+        self.0.read_cursor.fetch_max(cursor, Ordering::Relaxed);
+    }
+
+    /// Waits until its end is stored. Cancel safe.
+    ///
+    /// The status is still `running` only if this host does not observe the job any more, as with
+    /// a detached job whose session has closed.
+    pub async fn ended(&self) -> JobStatus {
+        self.0.state.until(|state| !state.observed).await;
+        self.status()
+    }
+
+    /// Stops the job, by force after `grace`, and waits until its end is stored.
+    ///
+    /// A job that has ended keeps its state, and what it left behind is stopped. The stop of a
+    /// running job goes on if this future is dropped.
+    pub async fn stop(&self, grace: Duration) -> StopReport {
+        let asked = self.request_stop(Stop::announced(grace, None));
+        self.0.state.until(|state| !state.observed).await;
+        let survivors = match self.0.state.read(|state| state.work.clone()) {
+            Some(work) if !asked => work.stop(grace).await,
+            _ if asked => self.status().survivors,
+            _ if self.state().has_ended() => Vec::new(),
+            _ => vec![format!("{}, which this host does not observe", self.id())],
+        };
+        let status = self.status();
+        let outcome = match () {
+            () if !survivors.is_empty() => StopOutcome::Incomplete,
+            () if asked => StopOutcome::Stopped,
+            () => StopOutcome::AlreadyEnded,
+        };
+        StopReport { status, outcome, survivors }
+    }
+
+    /// Sends it input, and then the end of input if `eof` is set.
+    pub async fn write(&self, text: &str, eof: bool) -> anyhow::Result<()> {
+        match self.0.state.read(|state| state.work.clone().filter(|_| state.observed)) {
+            Some(work) => work.write(text, eof).await,
+            None => Err(Error::invalid(format!("job {} is not running here", self.id())).into()),
+        }
+    }
+
+    /// Records the intent, and says whether that decided the job's state.
+    pub(crate) fn request_stop(&self, stop: Stop) -> bool {
+        self.decide(Verdict::Stop(stop))
+    }
+
+    /// Stops the job for its session's sake, which for a detached job means letting go.
+    pub(crate) fn stop_or_leave(&self, stop: Stop) {
+        self.decide(if self.is_detached() { Verdict::Leave } else { Verdict::Stop(stop) });
+    }
+
+    fn decide(&self, verdict: Verdict) -> bool {
+        self.0.state.update(|state| {
+            let open = matches!(state.verdict, Verdict::Open);
+            if open {
+                state.verdict = verdict;
+            }
+            open
+        })
+    }
+
+    pub(crate) fn record(&self) -> JobRecord {
+        self.0.state.read(|state| state.record.clone())
+    }
+
+    pub(crate) fn notice(&self) -> Notice {
+        self.0
+            .state
+            .read(|s| Notice::new(&s.record.session, s.record.status.clone(), &s.record.text))
+    }
+
+    pub(crate) fn label(&self) -> String {
+        self.0.state.read(|state| state.record.status.label.clone())
+    }
+
+    pub(crate) fn is_task(&self) -> bool {
+        self.0.state.read(|state| state.record.status.kind == JobKind::Task)
+    }
+
+    pub(crate) fn is_detached(&self) -> bool {
+        self.0.state.read(|state| state.record.status.detached)
+    }
+
+    /// Does nothing once the job's state is decided, so that the notice and the list agree.
+    pub(crate) fn make_service(&self) {
+        self.0.state.update(|state| {
+            if matches!(state.verdict, Verdict::Open) {
+                state.record.status.kind = JobKind::Service;
+            }
+        });
+    }
+
+    pub(crate) fn watchers(&self) -> &AtomicUsize {
+        &self.0.watchers
+    }
+
+    fn age_ms(&self) -> u64 {
+        let (since, age_then) = self.0.observed;
+        age_then.saturating_add(millis(since.elapsed()))
+    }
+}
+
+impl std::fmt::Debug for Job {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Job").field("id", self.id()).field("state", &self.state()).finish()
+    }
+}

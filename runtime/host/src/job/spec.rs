@@ -1,0 +1,100 @@
+use std::time::Duration;
+
+use scopetree::Scope;
+use serde_json::Value;
+
+use crate::clock::millis;
+use crate::store::JobRecord;
+use crate::text::shorten;
+use crate::{Activation, JobId, JobKind, JobState, JobStatus, SessionId};
+
+/// How a job is run. By default it is a background task that outlives any rebuild.
+#[derive(Debug, Clone)]
+#[must_use]
+pub struct JobSpec {
+    label: String,
+    kind: JobKind,
+    timeout: Option<Duration>,
+    detached: bool,
+    runner: Option<String>,
+    runner_state: Option<Value>,
+    pub(crate) foreground: bool,
+    pub(crate) activation: Option<Scope>,
+}
+
+impl JobSpec {
+    /// A task that lists show as `label`, of which 200 bytes are kept.
+    pub fn new(label: impl AsRef<str>) -> Self {
+        Self {
+            label: shorten(label.as_ref(), 200).into_owned(),
+            kind: JobKind::Task,
+            timeout: None,
+            detached: false,
+            runner: None,
+            runner_state: None,
+            foreground: false,
+            activation: None,
+        }
+    }
+
+    /// Whether it is a task or a service.
+    pub fn kind(mut self, kind: JobKind) -> Self {
+        self.kind = kind;
+        self
+    }
+
+    /// Stops it as `timed_out` after this long.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = Some(timeout);
+        self
+    }
+
+    /// Stops it if the tool call that starts it is cancelled, unless it is detached.
+    pub fn foreground(mut self) -> Self {
+        self.foreground = true;
+        self
+    }
+
+    /// Stops it before `plugin`'s resources are released. Its end is still announced.
+    pub fn stop_with(mut self, plugin: &Activation) -> Self {
+        self.activation = Some(plugin.scope().clone());
+        self
+    }
+
+    /// Names the [`Runner`](crate::Runner) that knows this kind of job.
+    pub fn runner(mut self, name: impl Into<String>) -> Self {
+        self.runner = Some(name.into());
+        self
+    }
+
+    /// After a crash, asks the runner to find the job again. `state` is stored for it.
+    pub fn recoverable(mut self, state: Value) -> Self {
+        self.runner_state = Some(state);
+        self
+    }
+
+    /// Leaves it running at a ceiling and when its session closes. This makes it recoverable, and
+    /// needs a [`runner`](Self::runner).
+    pub fn detached(mut self) -> Self {
+        self.detached = true;
+        self
+    }
+
+    pub(crate) fn record(&self, session: &SessionId, now_ms: u64) -> JobRecord {
+        let status = JobStatus::new(JobId::random(), JobState::Running, &self.label);
+        JobRecord {
+            status: JobStatus { kind: self.kind, detached: self.detached, ..status },
+            session: session.clone(),
+            started_ms: now_ms,
+            timeout_ms: self.timeout.map(millis),
+            runner: self.runner.clone(),
+            recoverable: self.detached || self.runner_state.is_some(),
+            runner_state: self.runner_state.clone().unwrap_or_default(),
+            recoveries: 0,
+            stopping: false,
+            text: String::new(),
+            file_bytes: 0,
+            acknowledged: false,
+        }
+    }
+}

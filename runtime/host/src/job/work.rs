@@ -1,0 +1,194 @@
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use scopetree::Scope;
+
+use crate::store::JobRecord;
+use crate::{Error, ErrorCode, JobId, JobState, Output, Session};
+
+/// A running job that needs more than a future: a process, or work on another machine.
+///
+/// The host's observer drives it, decides the job's state and builds the notice. It outlives the
+/// plugin that started it, so it should own what it needs, in the job's scope.
+#[async_trait]
+pub trait Work: Send + Sync + 'static {
+    /// Waits for the end. Called once, and still polled during a stop.
+    async fn wait(&self) -> Ending;
+
+    /// Ends the work, by force after `grace`, and names whatever survived.
+    ///
+    /// Also called after the end, to stop what was left behind.
+    async fn stop(&self, grace: Duration) -> Vec<String>;
+
+    /// After the end, waits until nothing is left behind. The job's scope closes then, or with
+    /// the session.
+    async fn drained(&self) {}
+
+    /// What is known of its processes now. It must not block for long.
+    fn progress(&self) -> Progress {
+        Progress::default()
+    }
+
+    /// Its output, which must stay readable after the job's scope has closed.
+    fn output(&self) -> Option<Arc<dyn Output>> {
+        None
+    }
+
+    /// Sends it input, and then the end of input if `eof` is set.
+    async fn write(&self, _text: &str, _eof: bool) -> anyhow::Result<()> {
+        Err(Error::new(ErrorCode::Unsupported, "this kind of job takes no input").into())
+    }
+}
+
+/// What is known of a job's processes. The fields are those of [`JobStatus`](crate::JobStatus).
+#[derive(Debug, Clone, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Progress {
+    /// The leader's exit code.
+    pub exit_code: Option<i32>,
+    /// The signal that ended the leader.
+    pub signal: Option<i32>,
+    /// How many processes are alive.
+    pub live_processes: usize,
+    /// How they are kept track of.
+    pub containment: Option<String>,
+}
+
+/// How [`Work`] ended by itself. A stop that was asked for first overrides the state.
+#[derive(Debug, Clone, PartialEq)]
+#[must_use]
+pub struct Ending {
+    pub(crate) state: JobState,
+    pub(crate) exit_code: Option<i32>,
+    pub(crate) signal: Option<i32>,
+    pub(crate) text: Option<String>,
+    pub(crate) reason: Option<String>,
+    pub(crate) duration: Option<Duration>,
+}
+
+impl Ending {
+    pub(crate) fn new(state: JobState) -> Self {
+        Self { state, exit_code: None, signal: None, text: None, reason: None, duration: None }
+    }
+
+    /// A success with this answer.
+    pub fn completed(text: impl Into<String>) -> Self {
+        Self::new(JobState::Completed).text(text)
+    }
+
+    /// A failure that has no exit code.
+    pub fn failed(reason: impl Into<String>) -> Self {
+        Self::new(JobState::Failed).reason(reason)
+    }
+
+    /// The result cannot be known.
+    pub fn lost(reason: impl Into<String>) -> Self {
+        Self::new(JobState::Lost).reason(reason)
+    }
+
+    /// A process exited: a success if `code` is 0, otherwise a failure.
+    pub fn exited(code: i32) -> Self {
+        let state = if code == 0 { JobState::Completed } else { JobState::Failed };
+        Self { exit_code: Some(code), ..Self::new(state) }
+    }
+
+    /// A signal ended a process, which is a failure.
+    pub fn signalled(signal: i32) -> Self {
+        Self { signal: Some(signal), ..Self::new(JobState::Failed) }
+    }
+
+    /// What the notice quotes, in place of the output's tail. The first MiB is kept.
+    pub fn text(mut self, text: impl Into<String>) -> Self {
+        self.text = Some(text.into());
+        self
+    }
+
+    /// Why it ended, where the exit does not say.
+    pub fn reason(mut self, reason: impl Into<String>) -> Self {
+        self.reason = Some(reason.into());
+        self
+    }
+
+    /// How long it ran, for a job that ended while no host was watching.
+    pub fn duration(mut self, duration: Duration) -> Self {
+        self.duration = Some(duration);
+        self
+    }
+}
+
+/// What a job is launched or recovered with.
+#[derive(Debug, Clone)]
+pub struct JobContext {
+    pub(crate) id: JobId,
+    pub(crate) scope: Scope,
+    pub(crate) session: Session,
+}
+
+impl JobContext {
+    /// The job's id, which is already stored.
+    pub fn id(&self) -> &JobId {
+        &self.id
+    }
+
+    /// The scope that owns the job's resources.
+    ///
+    /// It also closes when the host lets go of a detached job, which must then keep running.
+    pub fn scope(&self) -> &Scope {
+        &self.scope
+    }
+
+    /// The session that the job belongs to.
+    pub fn session(&self) -> &Session {
+        &self.session
+    }
+
+    /// Creates the job's private directory, or finds it again. Retention deletes it.
+    pub fn dir(&self) -> std::io::Result<PathBuf> {
+        self.session.host().files.create(&self.id)
+    }
+}
+
+/// Knows one kind of job again from its record: after a restart, or once it has left memory.
+///
+/// A plugin registers it with [`Activation::runner`](crate::Activation::runner), and a job names
+/// it with [`JobSpec::runner`](crate::JobSpec::runner).
+#[async_trait]
+pub trait Runner: Send + Sync + 'static {
+    /// Opens the output of a job that has ended, or that runs under another host.
+    ///
+    /// `dir` is the job's directory. With `None` or an error, the stored tail is used.
+    async fn output(
+        &self,
+        _record: &JobRecord,
+        _dir: &Path,
+    ) -> anyhow::Result<Option<Arc<dyn Output>>> {
+        Ok(None)
+    }
+
+    /// Finds a detached or [recoverable](crate::JobSpec::recoverable) job whose host has gone.
+    ///
+    /// The host may have died before launching it. An error makes the job `lost`.
+    async fn recover(&self, _record: &JobRecord, _job: JobContext) -> anyhow::Result<Recovered> {
+        Ok(Recovered::Ended(Ending::lost(super::recovery::HOST_DIED)))
+    }
+}
+
+/// What [`Runner::recover`] found.
+#[non_exhaustive]
+pub enum Recovered {
+    /// The job still runs, and is observed again.
+    Running(Arc<dyn Work>),
+    /// It has ended. Without a text, the notice quotes the tail of [`Runner::output`].
+    Ended(Ending),
+}
+
+impl std::fmt::Debug for Recovered {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Running(_) => f.write_str("Running"),
+            Self::Ended(ending) => f.debug_tuple("Ended").field(ending).finish(),
+        }
+    }
+}

@@ -1,0 +1,84 @@
+use std::time::Duration;
+
+/// Declares a builder of settings, whose docs state each default.
+macro_rules! settings {
+    ($(#[$doc:meta])* $name:ident { $($(#[$field_doc:meta])* $field:ident: $type:ty = $default:expr,)* }) => {
+        $(#[$doc])*
+        #[derive(Debug, Clone)]
+        #[must_use]
+        pub struct $name {
+            $(pub(crate) $field: $type,)*
+        }
+
+        impl Default for $name {
+            fn default() -> Self {
+                Self { $($field: $default,)* }
+            }
+        }
+
+        impl $name {
+            /// The defaults.
+            pub fn new() -> Self {
+                Self::default()
+            }
+
+            $(
+                $(#[$field_doc])*
+                #[doc = concat!("\n\nDefault: `", stringify!($default), "`.")]
+                pub fn $field(mut self, value: $type) -> Self {
+                    self.$field = value;
+                    self
+                }
+            )*
+        }
+    };
+}
+
+settings! {
+    /// How much a host takes on. Past a limit it refuses with
+    /// [`LimitReached`](crate::ErrorCode::LimitReached), and drops nothing that it has accepted.
+    Limits {
+        /// Open sessions in a location, subagents included.
+        sessions: usize = 10_000,
+        /// Jobs of a session that run, or have left processes behind.
+        running_jobs: usize = 512,
+        /// Endings that a session has not heard of. Past this it starts no job.
+        unread_notices: usize = 4096,
+        /// How deep subagents nest.
+        subagent_depth: usize = 3,
+        /// Subagents that run at once under one top-level session, at any depth.
+        subagents: usize = 32,
+        /// Prompts that wait for a session's next step.
+        queued_prompts: usize = 64,
+        /// The size of a prompt, and of a tool's result.
+        message_bytes: usize = 8 << 20,
+        /// Messages in one stored conversation.
+        messages: usize = 100_000,
+        /// Scheduled wakes of a session.
+        wakes: usize = 64,
+        /// Events that a session keeps for replay. Older ones are reported as a gap.
+        replay_events: usize = 1024,
+    }
+}
+
+settings! {
+    /// How long a host waits for code that it does not control.
+    Deadlines {
+        /// For a plugin's `activate`.
+        activation: Duration = Duration::from_secs(30),
+        /// For a plugin's scope to close.
+        teardown: Duration = Duration::from_secs(10),
+        /// For calls in flight when a rebuild begins.
+        calls: Duration = Duration::from_secs(10),
+        /// For one hook. The time that an approver takes does not count.
+        hook: Duration = Duration::from_secs(10),
+        /// For a job that the host stops to end by itself, before force is used.
+        grace: Duration = Duration::from_secs(3),
+        /// For a job or a turn to stop, after the grace.
+        stop: Duration = Duration::from_secs(10),
+        /// For a failing store, before new work is refused. Results are retried without limit.
+        store: Duration = Duration::from_secs(10),
+        /// For a session or a location to close, and then again for the host's services.
+        close: Duration = Duration::from_secs(30),
+    }
+}

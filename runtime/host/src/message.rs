@@ -1,0 +1,107 @@
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::JobId;
+
+/// One entry of a stored conversation.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "role", rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Message {
+    /// Prompts, wakes and notices.
+    #[non_exhaustive]
+    User {
+        /// What the model reads.
+        text: String,
+        /// The jobs whose end this message announces.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        ended: Vec<JobId>,
+    },
+    /// A model's reply.
+    #[non_exhaustive]
+    Assistant {
+        /// What it said.
+        text: String,
+        /// The tools it asked for.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        calls: Vec<ToolUse>,
+        /// Whatever the provider needs to see again, such as signed reasoning.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        provider_data: Option<Value>,
+    },
+    /// The result of one tool call.
+    #[non_exhaustive]
+    ToolResult {
+        /// The [`ToolUse::id`] that this answers.
+        call: String,
+        /// The tool's name.
+        tool: String,
+        /// A JSON object.
+        output: Value,
+        /// Whether the call was refused or failed.
+        is_error: bool,
+        /// The jobs whose end this result was the first to carry.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        ended: Vec<JobId>,
+    },
+}
+
+impl Message {
+    /// A message from the user.
+    pub fn user(text: impl Into<String>) -> Self {
+        Self::User { text: text.into(), ended: Vec::new() }
+    }
+
+    /// A model's reply.
+    pub fn assistant(text: impl Into<String>, calls: Vec<ToolUse>) -> Self {
+        Self::Assistant { text: text.into(), calls, provider_data: None }
+    }
+
+    /// The result of `call`.
+    pub fn tool_result(call: &ToolUse, output: Value, is_error: bool) -> Self {
+        let (call, tool) = (call.id.clone(), call.tool.clone());
+        Self::ToolResult { call, tool, output, is_error, ended: Vec::new() }
+    }
+
+    /// The text of a user's or a model's message.
+    pub fn text(&self) -> Option<&str> {
+        match self {
+            Self::User { text, .. } | Self::Assistant { text, .. } => Some(text),
+            Self::ToolResult { .. } => None,
+        }
+    }
+
+    /// The jobs whose end this message announces. Each job is in at most one message.
+    pub fn ended_jobs(&self) -> &[JobId] {
+        match self {
+            Self::User { ended, .. } | Self::ToolResult { ended, .. } => ended,
+            Self::Assistant { .. } => &[],
+        }
+    }
+}
+
+/// A request to call a tool.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct ToolUse {
+    /// Pairs the call with its result.
+    pub id: String,
+    /// The tool's name.
+    pub tool: String,
+    /// The arguments, which should be a JSON object.
+    pub input: Value,
+}
+
+impl ToolUse {
+    /// A call with a fresh id.
+    pub fn new(tool: impl Into<String>, input: Value) -> Self {
+        Self { id: crate::id::random("call"), tool: tool.into(), input }
+    }
+
+    /// Uses the id that a provider chose.
+    #[must_use]
+    pub fn with_id(mut self, id: impl Into<String>) -> Self {
+        self.id = id.into();
+        self
+    }
+}

@@ -1,0 +1,188 @@
+//! A session's jobs: starting them, finding them, and hearing of their ends.
+
+use scopetree::Scope;
+
+use crate::job::{FutureWork, Observer};
+use crate::store::{JobFilter, JobQuery, Write};
+use crate::text::shorten;
+use crate::{Ending, Error, ErrorCode, Event, Job, JobContext, JobId, JobSpec, JobStatus};
+use crate::{Session, ToolCall, Work};
+
+/// Finished jobs that a listing shows, beside all that run.
+const LISTED_JOBS: usize = 500;
+
+impl Session {
+    /// Runs a future as a job. Its text, or its error, is what the notice says.
+    ///
+    /// A stop drops the future and runs its scope's finalizers. The job starts although this
+    /// future is dropped.
+    pub async fn start_job<F, Fut>(&self, spec: JobSpec, body: F) -> Result<Job, Error>
+    where
+        F: FnOnce(Scope) -> Fut + Send + 'static,
+        Fut: Future<Output = anyhow::Result<String>> + Send + 'static,
+    {
+        self.launch_future(spec, None, body).await
+    }
+
+    /// Stores a job, and then has `launch` start its [`Work`].
+    ///
+    /// If `launch` fails, so does this, and there is no job. The job starts although this future
+    /// is dropped.
+    pub async fn start_work<F, Fut, W>(&self, spec: JobSpec, launch: F) -> Result<Job, Error>
+    where
+        F: FnOnce(JobContext) -> Fut + Send + 'static,
+        Fut: Future<Output = anyhow::Result<W>> + Send + 'static,
+        W: Work,
+    {
+        self.launch(spec, None, launch).await
+    }
+
+    /// One of this session's jobs, running or finished.
+    pub async fn job(&self, id: &str) -> Result<Job, Error> {
+        let id = JobId::from(id.trim());
+        if let Some(job) = self.state().read(|state| state.job(&id)) {
+            return Ok(job);
+        }
+        let record = self.host().retry_briefly(|| self.host().store.job(&id)).await?;
+        let Some(record) = record.filter(|record| record.session == *self.id()) else {
+            let message = format!("this session has no job {:?}", shorten(id.as_str(), 64));
+            return Err(Error::new(ErrorCode::UnknownJob, message));
+        };
+        let job = self.location().stored_job(record).await;
+        let _evicted = self.state().update(|state| state.remember(job.clone()));
+        Ok(job)
+    }
+
+    /// Its running jobs and its last 500, oldest first. Listing acknowledges nothing.
+    pub async fn jobs(&self) -> Result<Vec<JobStatus>, Error> {
+        let query = JobQuery::new(JobFilter::All).session(self.id()).newest(LISTED_JOBS);
+        let mut live = self.live_jobs();
+        let records = self.host().retry_briefly(|| self.host().store.jobs(&query)).await?;
+        live.retain(|job| records.iter().all(|record| record.status.job != *job.id()));
+        let older = live.iter().map(Job::status);
+        let current = records.into_iter().map(|record| {
+            let job = self.state().read(|state| state.job(&record.status.job));
+            job.map_or(JobStatus { live_processes: 0, ..record.status }, |job| job.status())
+        });
+        Ok(older.chain(current).collect())
+    }
+
+    /// The jobs that run, or have left something behind.
+    pub fn live_jobs(&self) -> Vec<Job> {
+        self.state().read(|state| state.live.iter().chain(&state.lingering).cloned().collect())
+    }
+
+    /// Turns a running task into a service, so that it holds no query.
+    pub async fn make_service(&self, job: &Job) {
+        self.state().update(|state| {
+            job.make_service();
+            state.tasks_changed();
+        });
+        let record = job.record();
+        if !record.status.state.has_ended() {
+            // Only a listing from elsewhere reads this before the ending replaces it.
+            let _ = self.host().store.commit(&[Write::PutJob(record.into())]).await;
+        }
+    }
+
+    pub(crate) async fn launch_future<F, Fut>(
+        &self,
+        spec: JobSpec,
+        call: Option<&ToolCall>,
+        body: F,
+    ) -> Result<Job, Error>
+    where
+        F: FnOnce(Scope) -> Fut + Send + 'static,
+        Fut: Future<Output = anyhow::Result<String>> + Send + 'static,
+    {
+        let body = async move |scope| Ok(Ending::completed(body(scope).await?));
+        self.launch(spec, call, async move |job: JobContext| {
+            Ok(FutureWork::start(job.scope(), body))
+        })
+        .await
+    }
+
+    pub(crate) async fn launch<F, Fut, W>(
+        &self,
+        spec: JobSpec,
+        call: Option<&ToolCall>,
+        launch: F,
+    ) -> Result<Job, Error>
+    where
+        F: FnOnce(JobContext) -> Fut + Send + 'static,
+        Fut: Future<Output = anyhow::Result<W>> + Send + 'static,
+        W: Work,
+    {
+        let (limits, now_ms) = (&self.host().limits, self.host().clock.now_ms());
+        let record = spec.record(self.id(), now_ms);
+        if record.recoverable && record.runner.is_none() {
+            return Err(Error::invalid("a detached or recoverable job needs a runner"));
+        }
+        let job = Job::observed(record, now_ms);
+        self.state().update(|state| {
+            self.refuse_if_closing(state)?;
+            if state.is_halting() {
+                return Err(Error::new(
+                    ErrorCode::Closed,
+                    "the query is ending, so no job can start",
+                ));
+            }
+            if state.live.len() + state.lingering.len() >= limits.running_jobs {
+                return Err(Error::limit(
+                    "running jobs",
+                    limits.running_jobs,
+                    "stop one or wait for one",
+                ));
+            }
+            if state.inbox.jobs().len() >= limits.unread_notices {
+                return Err(Error::limit(
+                    "unread notices",
+                    limits.unread_notices,
+                    "read some first",
+                ));
+            }
+            state.live.push(job.clone());
+            state.tasks_changed();
+            Ok(())
+        })?;
+        if let Some(call) = call {
+            call.watch(&job, false, spec.foreground);
+        }
+        Observer::new(self, &job, spec.activation.as_ref()).launch(launch).await?;
+        Ok(job)
+    }
+
+    /// `publish` shows the stored ending on the job, in the same step (invariant 1 of `State`).
+    pub(crate) fn job_ended(&self, job: &Job, wakes: bool, publish: impl FnOnce()) {
+        let _evicted = self.state().update(|state| {
+            publish();
+            state.live.retain(|live| live.id() != job.id());
+            state.lingering.push(job.clone());
+            state.inbox.add_notice(job.clone(), wakes);
+            state.log.push(Event::JobEnded(job.record().status.into()));
+            state.tasks_changed();
+            state.remember(job.clone())
+        });
+    }
+
+    /// Nothing observes the job any more.
+    pub(crate) fn job_gone(&self, job: &Job) {
+        self.state().update(|state| {
+            state.lingering.retain(|other| other.id() != job.id());
+            if let Some(index) = state.live.iter().position(|live| live.id() == job.id()) {
+                state.live.remove(index);
+                state.tasks_changed();
+            }
+        });
+    }
+
+    /// A notice from before a resume waits for a turn, and starts none.
+    pub(crate) fn restore_notice(&self, job: Job) {
+        self.state().update(|state| state.inbox.add_notice(job, false));
+    }
+
+    pub(crate) fn restore_live(&self, job: &Job) -> Result<(), Error> {
+        self.state()
+            .update(|state| self.refuse_if_closing(state).map(|()| state.live.push(job.clone())))
+    }
+}

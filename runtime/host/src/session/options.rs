@@ -1,0 +1,102 @@
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::FutureExt;
+use futures::future::BoxFuture;
+
+use crate::{Backend, SessionId, ToolUse};
+
+pub(crate) type Approver =
+    Arc<dyn Fn(ApprovalRequest) -> BoxFuture<'static, anyhow::Result<Approval>> + Send + Sync>;
+
+/// How a session is run. Its subagents inherit the backend, the approver and the turn limit.
+#[derive(Clone)]
+#[must_use]
+pub struct SessionOptions {
+    pub(crate) backend: Option<Arc<dyn Backend>>,
+    pub(crate) approver: Option<Approver>,
+    pub(crate) max_turns: u32,
+    pub(crate) idle_limit: Option<Duration>,
+    pub(crate) paused: bool,
+}
+
+impl Default for SessionOptions {
+    fn default() -> Self {
+        Self { backend: None, approver: None, max_turns: 500, idle_limit: None, paused: false }
+    }
+}
+
+impl SessionOptions {
+    /// A session without a backend: its owner calls the tools and takes the notices.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// What answers prompts, such as an [`Agent`](crate::Agent).
+    pub fn backend(mut self, backend: impl Backend) -> Self {
+        self.backend = Some(Arc::new(backend));
+        self
+    }
+
+    /// Decides the calls that a hook [asks](crate::Decision::Ask) about. It has no deadline, and
+    /// is dropped if the call is cancelled. An error denies.
+    pub fn approver<F, Fut>(mut self, approver: F) -> Self
+    where
+        F: FnOnce(ApprovalRequest) -> Fut + Clone + Send + Sync + 'static,
+        Fut: Future<Output = anyhow::Result<Approval>> + Send + 'static,
+    {
+        self.approver = Some(Arc::new(move |request| approver.clone()(request).boxed()));
+        self
+    }
+
+    /// The model calls that one prompt may lead to, those for notices included. Default: 500.
+    pub fn max_turns(mut self, max_turns: u32) -> Self {
+        self.max_turns = max_turns;
+        self
+    }
+
+    /// Closes the session after this long with no live job, no turn and none owed.
+    ///
+    /// It can be resumed, and is resumed by itself for its next wake. By default none is reaped.
+    pub fn idle_limit(mut self, limit: Duration) -> Self {
+        self.idle_limit = Some(limit);
+        self
+    }
+
+    /// Starts no turn before the first prompt, so that a query on a resumed session misses nothing.
+    pub fn paused(mut self) -> Self {
+        self.paused = true;
+        self
+    }
+}
+
+impl std::fmt::Debug for SessionOptions {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("SessionOptions")
+            .field("max_turns", &self.max_turns)
+            .field("idle_limit", &self.idle_limit)
+            .finish_non_exhaustive()
+    }
+}
+
+/// A call that waits for an approver.
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub struct ApprovalRequest {
+    /// The session that calls, which may be a subagent's.
+    pub session: SessionId,
+    /// The call, with the arguments that it will run with.
+    pub call: ToolUse,
+    /// Why it needs approval.
+    pub reason: String,
+}
+
+/// An approver's answer.
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub enum Approval {
+    /// Run the call.
+    Allow,
+    /// Refuse it, and tell the caller why.
+    Deny(String),
+}

@@ -1,0 +1,188 @@
+//! A subagent is a job whose work is a held query on a session of its own.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use scopetree::Scope;
+use serde::{Deserialize, Serialize};
+use tokio::sync::OwnedSemaphorePermit;
+
+use super::Origin;
+use crate::job::FutureWork;
+use crate::store::JobRecord;
+use crate::{Backend, Ceiling, Ending, Error, ErrorCode, Event, Job, JobContext, JobSpec};
+use crate::{QueryOptions, Recovered, Runner, Session, SessionId, SessionOptions, ToolCall};
+
+const RUNNER: &str = "scopetree.subagent";
+const RECOVERIES: u32 = 3;
+
+/// A question for a subagent.
+#[derive(Debug, Clone)]
+#[must_use]
+pub struct SubagentSpec {
+    prompt: String,
+    job: JobSpec,
+    backend: Option<Arc<dyn Backend>>,
+}
+
+impl SubagentSpec {
+    /// A background subagent with its parent's backend, and no time limit of its own.
+    pub fn new(prompt: impl Into<String>) -> Self {
+        let prompt = prompt.into();
+        let job =
+            JobSpec::new(format!("subagent: {}", prompt.trim().lines().next().unwrap_or_default()));
+        Self { prompt, job, backend: None }
+    }
+
+    /// Stops it if the tool call that starts it is cancelled.
+    pub fn foreground(mut self) -> Self {
+        self.job = self.job.foreground();
+        self
+    }
+
+    /// Stops it as `timed_out` after this long.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.job = self.job.timeout(timeout);
+        self
+    }
+
+    /// Runs it on another backend. That cannot be stored, so a crash makes it `lost`.
+    pub fn backend(mut self, backend: impl Backend) -> Self {
+        self.backend = Some(Arc::new(backend));
+        self
+    }
+}
+
+/// What is stored to resume a subagent.
+#[derive(Serialize, Deserialize)]
+struct Assignment {
+    session: SessionId,
+    prompt: String,
+}
+
+impl Session {
+    /// Starts a subagent as a job, whose text is the subagent's final answer.
+    ///
+    /// That answer is held like a query's. After a crash, resuming this session resumes the
+    /// subagent under the same job, up to three times.
+    pub async fn start_subagent(&self, spec: SubagentSpec) -> Result<Job, Error> {
+        self.launch_subagent(spec, None).await
+    }
+
+    pub(crate) async fn launch_subagent(
+        &self,
+        spec: SubagentSpec,
+        call: Option<&ToolCall>,
+    ) -> Result<Job, Error> {
+        let SubagentSpec { prompt, mut job, backend } = spec;
+        if prompt.trim().is_empty() {
+            return Err(Error::invalid("a subagent's `prompt` must not be empty"));
+        }
+        let assignment = Assignment { session: SessionId::random(), prompt };
+        if backend.is_none() {
+            job = job.runner(RUNNER).recoverable(serde_json::json!(assignment));
+        }
+        let subagent = self.reserve_subagent(backend, assignment)?;
+        self.launch(job, call, async move |job: JobContext| Ok(subagent.start(&job))).await
+    }
+
+    /// Only a session with a backend can resume a subagent.
+    pub(crate) fn subagent_runner(&self, name: &str) -> Option<Arc<dyn Runner>> {
+        (name == RUNNER && self.options().backend.is_some()).then(|| Arc::new(SubagentRunner) as _)
+    }
+
+    fn reserve_subagent(
+        &self,
+        backend: Option<Arc<dyn Backend>>,
+        assignment: Assignment,
+    ) -> Result<Subagent, Error> {
+        let limits = &self.host().limits;
+        let Some(backend) = backend.or(self.options().backend.clone()) else {
+            return Err(Error::new(
+                ErrorCode::Unsupported,
+                "this session has no backend to run a subagent on",
+            ));
+        };
+        if self.0.depth >= limits.subagent_depth {
+            return Err(Error::limit(
+                "levels of subagents",
+                limits.subagent_depth,
+                "do this part yourself",
+            ));
+        }
+        let permit = self.0.subagents.clone().try_acquire_owned();
+        let permit = permit
+            .map_err(|_| Error::limit("running subagents", limits.subagents, "wait for one"))?;
+        let options = SessionOptions {
+            backend: Some(backend),
+            idle_limit: None,
+            paused: true,
+            ..self.options().clone()
+        };
+        Ok(Subagent { parent: self.clone(), options, assignment, _permit: permit })
+    }
+}
+
+struct Subagent {
+    parent: Session,
+    options: SessionOptions,
+    assignment: Assignment,
+    _permit: OwnedSemaphorePermit,
+}
+
+impl Subagent {
+    fn start(self, job: &JobContext) -> FutureWork {
+        FutureWork::start(job.scope(), move |scope| futures::FutureExt::boxed(self.run(scope)))
+    }
+
+    async fn run(self, scope: Scope) -> anyhow::Result<Ending> {
+        let origin =
+            Origin::Subagent { id: self.assignment.session.clone(), parent: self.parent.clone() };
+        let child =
+            Session::open(self.parent.location(), &scope, origin, self.options.clone()).await?;
+        let (parent, spender) = (self.parent.clone(), child.clone());
+        scope.defer(async move |_| {
+            let usage = spender.usage();
+            parent.state().update(|state| state.add_usage(usage));
+            Ok(())
+        })?;
+
+        let begun = *child.0.length.lock().await > 0;
+        let prompt = if begun { "" } else { &self.assignment.prompt };
+        let mut query =
+            child.query_with(prompt, QueryOptions::new().ceiling(Ceiling::Unlimited)).await?;
+        while let Some(event) = query.next().await {
+            match event {
+                Event::Result(_) => break,
+                Event::Started { .. } | Event::Held { .. } | Event::Plugins(_) => {}
+                event => self.parent.emit(event).await,
+            }
+        }
+        let outcome = query.outcome().await;
+        Ok(match outcome.error.clone() {
+            _ if outcome.is_success() => Ending::completed(outcome.text),
+            Some(error) => Ending::failed(error).text(outcome.text),
+            None if outcome.is_error => {
+                Ending::failed("the subagent's last turn failed").text(outcome.text)
+            }
+            None => Ending::failed("the subagent was cut off before its final answer")
+                .text(outcome.text),
+        })
+    }
+}
+
+struct SubagentRunner;
+
+#[async_trait]
+impl Runner for SubagentRunner {
+    async fn recover(&self, record: &JobRecord, job: JobContext) -> anyhow::Result<Recovered> {
+        if record.recoveries > RECOVERIES {
+            let reason = format!("its host died under it again after {RECOVERIES} resumes");
+            return Ok(Recovered::Ended(Ending::lost(reason)));
+        }
+        let subagent =
+            job.session().reserve_subagent(None, Assignment::deserialize(&record.runner_state)?)?;
+        Ok(Recovered::Running(Arc::new(subagent.start(&job))))
+    }
+}

@@ -1,0 +1,243 @@
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::path::Path;
+use std::sync::{Arc, Mutex};
+
+use async_trait::async_trait;
+
+use super::{Claim, JobFilter, JobQuery, JobRecord, Retention, SessionRecord, Store, Write};
+use crate::clock::millis;
+use crate::monitor::lock;
+use crate::{HostId, JobId, Message, SessionId, Wake, WakeId};
+
+/// A store that ends with the process. Clones share their contents, so two hosts can use one.
+#[derive(Debug, Clone, Default)]
+pub struct MemoryStore(Arc<Mutex<Tables>>);
+
+impl MemoryStore {
+    /// An empty store.
+    pub fn new() -> Self {
+        Self::default()
+    }
+}
+
+#[derive(Debug, Default)]
+struct Tables {
+    hosts: HashSet<HostId>,
+    sessions: HashMap<SessionId, StoredSession>,
+    /// Keyed by the order of arrival.
+    jobs: BTreeMap<u64, JobRecord>,
+    job_keys: HashMap<JobId, u64>,
+    next_key: u64,
+    wakes: HashMap<WakeId, Wake>,
+}
+
+#[derive(Debug)]
+struct StoredSession {
+    record: SessionRecord,
+    messages: Vec<Message>,
+    job_keys: BTreeSet<u64>,
+}
+
+impl Tables {
+    fn apply(&mut self, write: Write) -> Option<()> {
+        match write {
+            Write::CreateSession(record) => {
+                let (id, messages, job_keys) = (record.id.clone(), Vec::new(), BTreeSet::new());
+                self.sessions.entry(id).or_insert(StoredSession { record, messages, job_keys });
+            }
+            Write::ReleaseSession { session, host, now_ms } => {
+                let record = &mut self.sessions.get_mut(&session)?.record;
+                record.owner.take_if(|owner| *owner == host)?;
+                record.used_ms = now_ms;
+            }
+            Write::SetBackendState { session, state } => {
+                self.sessions.get_mut(&session)?.record.backend_state = state;
+            }
+            Write::Append { session, number, message } => {
+                let session = self.sessions.get_mut(&session)?;
+                if number >= session.record.messages {
+                    session.messages.push(message);
+                    session.record.messages += 1;
+                }
+            }
+            Write::PutJob(job) => {
+                let session = self.sessions.get_mut(&job.session)?;
+                self.next_key += 1;
+                let key = *self.job_keys.entry(job.status.job.clone()).or_insert(self.next_key);
+                session.job_keys.insert(key);
+                if !self.jobs.get(&key).is_some_and(|stored| stored.status.state.has_ended()) {
+                    self.jobs.insert(key, *job);
+                }
+            }
+            Write::RemoveJob(id) => self.remove_job(&id)?,
+            Write::Acknowledge(id) => {
+                let job = self.jobs.get_mut(self.job_keys.get(&id)?)?;
+                job.acknowledged = job.status.state.has_ended();
+            }
+            Write::PutWake(wake) => drop(self.wakes.insert(wake.id.clone(), wake)),
+            Write::RemoveWake(id) => drop(self.wakes.remove(&id)),
+        }
+        Some(())
+    }
+
+    fn remove_job(&mut self, id: &JobId) -> Option<()> {
+        let key = self.job_keys.remove(id)?;
+        let job = self.jobs.remove(&key)?;
+        self.sessions.get_mut(&job.session)?.job_keys.remove(&key);
+        Some(())
+    }
+
+    fn session(&self, id: &SessionId) -> Option<SessionRecord> {
+        let mut record = self.sessions.get(id)?.record.clone();
+        record.owner.take_if(|owner| !self.hosts.contains(owner));
+        Some(record)
+    }
+
+    fn wakes(&self, wanted: impl Fn(&Wake) -> bool) -> Vec<Wake> {
+        let mut wakes: Vec<_> = self.wakes.values().filter(|wake| wanted(wake)).cloned().collect();
+        wakes.sort_by_key(|wake| wake.due_ms);
+        wakes
+    }
+
+    fn root_of<'a>(&'a self, mut id: &'a SessionId) -> &'a SessionId {
+        while let Some(parent) = self.sessions.get(id).and_then(|s| s.record.parent.as_ref()) {
+            id = parent;
+        }
+        id
+    }
+
+    /// The sessions to drop: whole families, each under a closed top-level session.
+    fn expired_sessions(&self, retention: &Retention, cutoff_ms: u64) -> HashSet<SessionId> {
+        let is_open = |s: &&SessionRecord| s.owner.as_ref().is_some_and(|o| self.hosts.contains(o));
+        let records = || self.sessions.values().map(|session| &session.record);
+        let is_needed = |job: &&JobRecord| {
+            !job.status.state.has_ended()
+                || job.is_unread() && *self.root_of(&job.session) == job.session
+        };
+        let pinned: HashSet<_> = (records().filter(is_open).map(|record| &record.id))
+            .chain(self.jobs.values().filter(is_needed).map(|job| &job.session))
+            .chain(self.wakes.values().map(|wake| &wake.session))
+            .map(|id| self.root_of(id))
+            .collect();
+        let mut closed: Vec<_> =
+            records().filter(|s| s.parent.is_none() && !pinned.contains(&s.id)).collect();
+        closed.sort_by_key(|record| std::cmp::Reverse(record.used_ms));
+        let roots: HashSet<_> = (closed.iter().enumerate())
+            .filter(|(rank, record)| *rank >= retention.sessions || record.used_ms < cutoff_ms)
+            .map(|(_, record)| &record.id)
+            .collect();
+        self.sessions.keys().filter(|id| roots.contains(self.root_of(id))).cloned().collect()
+    }
+
+    fn prune(&mut self, retention: &Retention, now_ms: u64) -> Vec<JobId> {
+        let cutoff_ms = now_ms.saturating_sub(millis(retention.age));
+        let sessions = self.expired_sessions(retention, cutoff_ms);
+        let (mut heard, mut dropped, mut with_files) = (0, Vec::new(), Vec::new());
+        for job in self.jobs.values().rev() {
+            heard += usize::from(job.acknowledged);
+            let ended_ms = job.started_ms.saturating_add(job.status.duration_ms);
+            let expired = job.acknowledged && (heard > retention.jobs || ended_ms < cutoff_ms);
+            if expired || sessions.contains(&job.session) {
+                dropped.push(job.status.job.clone());
+                with_files.extend((job.file_bytes > 0).then(|| job.status.job.clone()));
+            }
+        }
+        for id in &dropped {
+            self.remove_job(id);
+        }
+        self.sessions.retain(|id, _| !sessions.contains(id));
+
+        let mut keepers: Vec<_> =
+            self.jobs.values_mut().rev().filter(|j| j.file_bytes > 0).collect();
+        keepers.sort_by_key(|job| job.acknowledged);
+        let mut total = 0;
+        for job in keepers {
+            total += job.file_bytes;
+            if total > retention.file_bytes {
+                job.file_bytes = 0;
+                with_files.push(job.status.job.clone());
+            }
+        }
+        with_files
+    }
+}
+
+#[async_trait]
+impl Store for MemoryStore {
+    async fn join(&self, host: &HostId) -> anyhow::Result<()> {
+        lock(&self.0).hosts.insert(host.clone());
+        Ok(())
+    }
+
+    async fn leave(&self, host: &HostId) -> anyhow::Result<()> {
+        lock(&self.0).hosts.remove(host);
+        Ok(())
+    }
+
+    async fn commit(&self, writes: &[Write]) -> anyhow::Result<()> {
+        let mut tables = lock(&self.0);
+        for write in writes {
+            tables.apply(write.clone());
+        }
+        Ok(())
+    }
+
+    async fn claim(&self, session: &SessionId, host: &HostId) -> anyhow::Result<Claim> {
+        let mut tables = lock(&self.0);
+        let owner = tables.session(session).and_then(|record| record.owner);
+        Ok(match (owner.filter(|owner| owner != host), tables.sessions.get_mut(session)) {
+            (Some(other), _) => Claim::HeldBy(other),
+            (None, None) => Claim::Unknown,
+            (None, Some(stored)) => {
+                stored.record.owner = Some(host.clone());
+                Claim::Granted(stored.record.clone())
+            }
+        })
+    }
+
+    async fn session(&self, id: &SessionId) -> anyhow::Result<Option<SessionRecord>> {
+        Ok(lock(&self.0).session(id))
+    }
+
+    async fn messages(&self, session: &SessionId, from: u64) -> anyhow::Result<Vec<Message>> {
+        let (tables, from) = (lock(&self.0), usize::try_from(from)?);
+        let messages = tables.sessions.get(session).and_then(|stored| stored.messages.get(from..));
+        Ok(messages.unwrap_or_default().to_vec())
+    }
+
+    async fn job(&self, id: &JobId) -> anyhow::Result<Option<JobRecord>> {
+        let tables = lock(&self.0);
+        Ok(tables.job_keys.get(id).and_then(|key| tables.jobs.get(key)).cloned())
+    }
+
+    async fn jobs(&self, query: &JobQuery) -> anyhow::Result<Vec<JobRecord>> {
+        let tables = lock(&self.0);
+        let candidates: Box<dyn DoubleEndedIterator<Item = &JobRecord>> = match &query.session {
+            Some(id) => {
+                let keys = tables.sessions.get(id).into_iter().flat_map(|s| &s.job_keys);
+                Box::new(keys.filter_map(|key| tables.jobs.get(key)))
+            }
+            None => Box::new(tables.jobs.values()),
+        };
+        let matching = candidates.rev().filter(|job| match query.filter {
+            JobFilter::All => true,
+            JobFilter::Running => !job.status.state.has_ended(),
+            JobFilter::Unread => job.is_unread(),
+        });
+        let mut jobs: Vec<_> = matching.take(query.newest.unwrap_or(usize::MAX)).cloned().collect();
+        jobs.reverse();
+        Ok(jobs)
+    }
+
+    async fn wakes(&self, session: &SessionId) -> anyhow::Result<Vec<Wake>> {
+        Ok(lock(&self.0).wakes(|wake| wake.session == *session))
+    }
+
+    async fn due_wakes(&self, cwd: &Path, by_ms: u64) -> anyhow::Result<Vec<Wake>> {
+        Ok(lock(&self.0).wakes(|wake| wake.cwd == cwd && wake.due_ms <= by_ms))
+    }
+
+    async fn prune(&self, retention: &Retention, now_ms: u64) -> anyhow::Result<Vec<JobId>> {
+        Ok(lock(&self.0).prune(retention, now_ms))
+    }
+}

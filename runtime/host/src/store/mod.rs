@@ -1,0 +1,67 @@
+//! Where sessions, conversations, jobs and wakes are kept.
+//!
+//! A notice has no record of its own: it is a [`JobRecord`] that has ended and is not yet
+//! acknowledged. So an ending cannot be stored without its notice, or announced twice.
+
+mod memory;
+mod record;
+pub(crate) mod retry;
+
+use std::path::Path;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+
+pub use self::memory::MemoryStore;
+pub use self::record::{Claim, JobFilter, JobQuery, JobRecord, Retention, SessionRecord, Write};
+use crate::{HostId, JobId, Message, SessionId, Wake};
+
+/// The storage behind a host. Several hosts may share one.
+///
+/// Records serialise with serde, and fields are only ever added with a default, so a store can
+/// keep them as JSON beside the columns that it searches by. The test kit has a conformance suite.
+#[async_trait]
+pub trait Store: Send + Sync + 'static {
+    /// Counts `host` as alive until [`leave`](Self::leave), or until its process ends.
+    async fn join(&self, host: &HostId) -> anyhow::Result<()>;
+
+    /// Counts `host` as gone, which frees its sessions. Its earlier commits are kept.
+    async fn leave(&self, host: &HostId) -> anyhow::Result<()>;
+
+    /// Applies all of `writes` in order, or none. An unknown kind of write must be an error.
+    ///
+    /// The host repeats a commit that failed, so applying one twice must change nothing more.
+    async fn commit(&self, writes: &[Write]) -> anyhow::Result<()>;
+
+    /// Makes `host` the session's owner, unless another host that is alive owns it.
+    async fn claim(&self, session: &SessionId, host: &HostId) -> anyhow::Result<Claim>;
+
+    /// One session. Its `owner` is set only if that host is alive.
+    async fn session(&self, id: &SessionId) -> anyhow::Result<Option<SessionRecord>>;
+
+    /// A conversation in order, from the message numbered `from`. The first is number 0.
+    async fn messages(&self, session: &SessionId, from: u64) -> anyhow::Result<Vec<Message>>;
+
+    /// One job.
+    async fn job(&self, id: &JobId) -> anyhow::Result<Option<JobRecord>>;
+
+    /// The jobs that match, in the order in which they were first stored.
+    async fn jobs(&self, query: &JobQuery) -> anyhow::Result<Vec<JobRecord>>;
+
+    /// A session's wakes, the earliest first.
+    async fn wakes(&self, session: &SessionId) -> anyhow::Result<Vec<Wake>>;
+
+    /// The wakes of all sessions in the location `cwd` that are due by `by_ms`, the earliest first.
+    async fn due_wakes(&self, cwd: &Path, by_ms: u64) -> anyhow::Result<Vec<Wake>>;
+
+    /// Drops what `retention` no longer keeps. Returns the jobs whose files should be deleted.
+    async fn prune(&self, retention: &Retention, now_ms: u64) -> anyhow::Result<Vec<JobId>>;
+}
+
+impl std::fmt::Debug for dyn Store {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Store")
+    }
+}
+
+pub(crate) type SharedStore = Arc<dyn Store>;

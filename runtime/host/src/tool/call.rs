@@ -1,0 +1,158 @@
+use std::sync::{Arc, Mutex};
+
+use scopetree::Scope;
+use serde_json::Value;
+
+use crate::job::Stop;
+use crate::monitor::lock;
+use crate::plugin::Lease;
+use crate::session::Watch;
+use crate::{Error, Job, JobContext, JobSpec, JobStatus, Receipt, Session, SubagentSpec};
+use crate::{ToolResult, ToolUse, Work};
+
+/// One call of a tool, as its handler and the hooks see it.
+///
+/// While the call lasts, no notice is sent for a job that it started or watches, since its result
+/// may yet carry that ending.
+#[derive(Clone)]
+pub struct ToolCall(Arc<Inner>);
+
+struct Inner {
+    id: String,
+    session: Session,
+    scope: Scope,
+    nesting: usize,
+    /// `None` once the call is over, so that a handle which outlives it holds nothing back.
+    open: Mutex<Option<Open>>,
+}
+
+#[derive(Default)]
+struct Open {
+    lease: Option<Lease>,
+    watches: Vec<Watch>,
+    foreground: Vec<Job>,
+}
+
+impl ToolCall {
+    pub(super) fn new(id: &str, session: &Session, scope: Scope, nesting: usize) -> Self {
+        let (id, session, open) =
+            (id.to_owned(), session.clone(), Mutex::new(Some(Open::default())));
+        Self(Arc::new(Inner { id, session, scope, nesting, open }))
+    }
+
+    /// The call's id.
+    pub fn id(&self) -> &str {
+        &self.0.id
+    }
+
+    /// The session that calls.
+    pub fn session(&self) -> &Session {
+        &self.0.session
+    }
+
+    /// A scope that closes when the call ends. Work that should outlast it is a job.
+    pub fn scope(&self) -> &Scope {
+        &self.0.scope
+    }
+
+    /// Like [`Session::start_job`], and watches the job.
+    pub async fn start_job<F, Fut>(&self, spec: JobSpec, body: F) -> Result<Job, Error>
+    where
+        F: FnOnce(Scope) -> Fut + Send + 'static,
+        Fut: Future<Output = anyhow::Result<String>> + Send + 'static,
+    {
+        self.session().launch_future(spec, Some(self), body).await
+    }
+
+    /// Like [`Session::start_work`], and watches the job.
+    pub async fn start_work<F, Fut, W>(&self, spec: JobSpec, launch: F) -> Result<Job, Error>
+    where
+        F: FnOnce(JobContext) -> Fut + Send + 'static,
+        Fut: Future<Output = anyhow::Result<W>> + Send + 'static,
+        W: Work,
+    {
+        self.session().launch(spec, Some(self), launch).await
+    }
+
+    /// Like [`Session::start_subagent`], and watches the job.
+    pub async fn start_subagent(&self, spec: SubagentSpec) -> Result<Job, Error> {
+        self.session().launch_subagent(spec, Some(self)).await
+    }
+
+    /// Like [`Session::job`], and watches the job.
+    pub async fn job(&self, id: &str) -> Result<Job, Error> {
+        let job = self.session().job(id).await?;
+        self.watch(&job, false, false);
+        Ok(job)
+    }
+
+    /// The job's status, for a result that carries it.
+    ///
+    /// If the job has ended, recording this call's result acknowledges its notice, so the result
+    /// must show that status and the end of the output. A call that fails acknowledges nothing.
+    pub fn report(&self, job: &Job) -> JobStatus {
+        self.watch(job, false, false);
+        let status = job.status();
+        self.watch(job, status.state.has_ended(), false);
+        status
+    }
+
+    /// Calls another tool, through the hooks, among the same plugins as this call.
+    ///
+    /// The nested result acknowledges no notice, since the agent may never see it.
+    pub async fn call_tool(&self, tool: &str, input: Value) -> ToolResult {
+        const DEEPEST: usize = 16;
+        if self.0.nesting >= DEEPEST {
+            return Error::limit("nested tool calls", DEEPEST, "does a tool call itself?").into();
+        }
+        let request = ToolUse::new(tool, input);
+        Box::pin(super::run(self.session(), self.scope(), request, Some(self))).await.0
+    }
+
+    pub(crate) fn watch(&self, job: &Job, carries: bool, foreground: bool) {
+        let mut open = lock(&self.0.open);
+        let Some(open) = open.as_mut().filter(|_| job.session() == *self.session().id()) else {
+            return;
+        };
+        match open.watches.iter_mut().find(|watch| watch.job.id() == job.id()) {
+            Some(watch) => watch.carried |= carries,
+            None => open.watches.push(Watch::new(self.session(), job, carries)),
+        }
+        open.foreground.extend(foreground.then(|| job.clone()));
+    }
+
+    pub(super) fn nesting(&self) -> usize {
+        self.0.nesting
+    }
+
+    pub(super) fn lease(&self) -> Option<Lease> {
+        lock(&self.0.open).as_ref()?.lease.clone()
+    }
+
+    pub(super) fn set_lease(&self, lease: Option<Lease>) {
+        let _released =
+            lock(&self.0.open).as_mut().map(|open| std::mem::replace(&mut open.lease, lease));
+    }
+
+    /// Ends the call, whose caller gets a result.
+    pub(super) fn finish(&self, is_error: bool) -> Receipt {
+        let mut watches = lock(&self.0.open).take().unwrap_or_default().watches;
+        watches.retain(|watch| watch.carried && !is_error);
+        Receipt::new(self.session(), watches)
+    }
+
+    /// Ends the call, unless `finish` has: nobody gets its result.
+    pub(super) fn abandon(&self) {
+        let Some(open) = lock(&self.0.open).take() else { return };
+        let grace = self.session().host().deadlines.grace;
+        for job in open.foreground.iter().filter(|job| !job.is_detached()) {
+            job.request_stop(Stop::quiet(grace, "the call that started it was cancelled"));
+        }
+    }
+}
+
+impl std::fmt::Debug for ToolCall {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("ToolCall").field(&self.0.id).finish()
+    }
+}

@@ -1,0 +1,148 @@
+//! Tools, and the way of a call through hooks, approval and its handler.
+
+mod call;
+mod pipeline;
+mod reply;
+
+use std::sync::Arc;
+
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use schemars::JsonSchema;
+use schemars::generate::SchemaSettings;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+pub use self::call::ToolCall;
+pub(crate) use self::pipeline::{check_foreign, report_foreign, run};
+pub use self::reply::{Decision, Reply, ToolResult};
+use crate::Error;
+use crate::text::shorten;
+
+type Handler = dyn Fn(ToolCall, Value) -> BoxFuture<'static, anyhow::Result<Reply>> + Send + Sync;
+
+/// Something that a model or an MCP client can call.
+#[derive(Clone)]
+pub struct Tool {
+    spec: Arc<ToolSpec>,
+    handler: Arc<Handler>,
+}
+
+impl Tool {
+    /// A tool whose arguments are the struct `A`. Its doc comments describe them to the model.
+    ///
+    /// Arguments that do not fit go back to the caller as `invalid_argument`, naming the field.
+    /// A handler's error or panic becomes a tool error; return an [`Error`] to choose its code.
+    /// The handler is dropped if the call is cancelled, or outlasts a rebuild's deadline.
+    pub fn new<A, R, F, Fut>(
+        name: impl Into<String>,
+        description: impl Into<String>,
+        handler: F,
+    ) -> Self
+    where
+        A: DeserializeOwned + JsonSchema + Send + 'static,
+        R: Into<Reply>,
+        F: FnOnce(ToolCall, A) -> Fut + Clone + Send + Sync + 'static,
+        Fut: Future<Output = anyhow::Result<R>> + Send + 'static,
+    {
+        let settings = SchemaSettings::draft2020_12().with(|settings| {
+            (settings.inline_subschemas, settings.meta_schema) = (true, None);
+        });
+        let mut schema = settings.into_generator().into_root_schema_for::<A>();
+        schema.remove("title");
+        schema.remove("description");
+        schema.ensure_object().entry("properties").or_insert_with(|| json!({}));
+        let spec = ToolSpec::new(name, description, schema.to_value());
+        Self::from_spec(spec, async move |call, input| handler(call, parse_arguments(input)?).await)
+    }
+
+    /// A tool with a ready-made schema, whose handler checks its own arguments.
+    pub fn from_spec<R, F, Fut>(spec: ToolSpec, handler: F) -> Self
+    where
+        R: Into<Reply>,
+        F: FnOnce(ToolCall, Value) -> Fut + Clone + Send + Sync + 'static,
+        Fut: Future<Output = anyhow::Result<R>> + Send + 'static,
+    {
+        let handler =
+            move |call, input| handler.clone()(call, input).map(|r| r.map(R::into)).boxed();
+        Self { spec: Arc::new(spec), handler: Arc::new(handler) }
+    }
+
+    /// How the tool is presented.
+    pub fn spec(&self) -> &ToolSpec {
+        &self.spec
+    }
+
+    /// Runs the handler alone, without hooks: for a tool that wraps this one.
+    pub async fn invoke(&self, call: ToolCall, input: Value) -> anyhow::Result<Reply> {
+        (self.handler)(call, input).await
+    }
+}
+
+impl std::fmt::Debug for Tool {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("Tool").field(&self.spec.name).finish()
+    }
+}
+
+/// How a tool is presented to a model.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct ToolSpec {
+    /// Up to 64 ASCII letters, digits, `_` and `-`.
+    pub name: String,
+    /// What it does, and when to use it.
+    pub description: String,
+    /// The JSON Schema of its arguments, which are an object.
+    pub input_schema: Value,
+}
+
+impl ToolSpec {
+    /// A spec, which is checked when its tool is registered.
+    pub fn new(
+        name: impl Into<String>,
+        description: impl Into<String>,
+        input_schema: Value,
+    ) -> Self {
+        Self { name: name.into(), description: description.into(), input_schema }
+    }
+
+    /// A provider rejects the whole request over one bad tool, so none may get in.
+    pub(crate) fn validate(&self) -> Result<(), Error> {
+        let name = &self.name;
+        let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"_-".contains(&byte);
+        if !(1..=64).contains(&name.len()) || !name.bytes().all(allowed) {
+            let rule = "1 to 64 ASCII letters, digits, `_` and `-`";
+            return Err(Error::invalid(format!("the tool name {name:?} must be {rule}")));
+        }
+        if self.input_schema["type"] != "object" {
+            return Err(Error::invalid(format!(
+                "the arguments of tool {name:?} must be an object or a struct"
+            )));
+        }
+        Ok(())
+    }
+}
+
+/// The arguments of a tool that takes none.
+#[derive(Debug, Clone, Copy, Default, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct NoArguments {}
+
+pub(crate) fn parse_arguments<A: DeserializeOwned>(input: Value) -> Result<A, Error> {
+    let input = match input {
+        Value::Null => json!({}),
+        Value::Object(_) => input,
+        other => {
+            let other = other.to_string();
+            return Err(Error::invalid(format!(
+                "expected a JSON object, not {}",
+                shorten(&other, 200)
+            )));
+        }
+    };
+    serde_path_to_error::deserialize(input)
+        .map_err(|error| Error::invalid(shorten(&error.to_string(), 1000)))
+}

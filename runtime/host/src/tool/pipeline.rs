@@ -1,0 +1,267 @@
+use std::sync::{Arc, Mutex};
+
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use scopetree::Scope;
+use serde_json::Value;
+
+use super::reply::Step;
+use crate::event::weight_of;
+use crate::monitor::lock;
+use crate::plugin::Lease;
+use crate::text::{nearest, shorten};
+use crate::{Approval, ApprovalRequest, Decision, Error, ErrorCode, Receipt, Session};
+use crate::{ToolCall, ToolResult, ToolUse};
+
+/// Runs one call in a child of `parent`, and returns once that scope has closed.
+pub(crate) fn run<'a>(
+    session: &'a Session,
+    parent: &'a Scope,
+    request: ToolUse,
+    caller: Option<&'a ToolCall>,
+) -> BoxFuture<'a, (ToolResult, Receipt)> {
+    async move {
+        let passage = Passage::open(session, parent, request, caller);
+        let scope = passage.call.scope();
+        let result = scope.scoped("handler", async |_| Ok(passage.answer().await?)).await;
+        let result = passage.bounded(result.unwrap_or_else(|cause| Error::from(cause).into()));
+        lock(&passage.seen).1 = Some(result.clone());
+        if let Err(cause) = scope.close().await {
+            tracing::warn!("the cleanup of a tool call failed: {cause}");
+        }
+        let receipt = passage.call.finish(result.is_error);
+        (result, receipt)
+    }
+    .boxed()
+}
+
+/// Puts a call that a backend runs itself before the hooks and the approver.
+pub(crate) async fn check_foreign(
+    session: &Session,
+    parent: &Scope,
+    request: ToolUse,
+    ask: Option<String>,
+) -> Result<Value, Error> {
+    let input = parent.scoped("check", async |scope| {
+        let passage = Passage::new(session, scope, request, None);
+        Ok(passage.admit(ask).await?.1.input)
+    });
+    Ok(input.await?)
+}
+
+/// Shows the result of a call that a backend ran itself to the hooks.
+pub(crate) async fn report_foreign(
+    session: &Session,
+    parent: &Scope,
+    request: ToolUse,
+    result: ToolResult,
+) {
+    let passage = Passage::open(session, parent, request, None);
+    lock(&passage.seen).1 = Some(result);
+    let _ = passage.call.scope().close().await;
+}
+
+/// A call on its way. Dropping it cancels the call.
+struct Passage {
+    call: ToolCall,
+    /// A nested call stays in its caller's generation.
+    inherited: Option<Lease>,
+    /// The request as last rewritten, and the result, for the hooks that run afterwards.
+    seen: Arc<Mutex<(ToolUse, Option<ToolResult>)>>,
+}
+
+impl Passage {
+    fn new(session: &Session, scope: Scope, request: ToolUse, caller: Option<&ToolCall>) -> Self {
+        let nesting = caller.map_or(0, |caller| caller.nesting() + 1);
+        let call = ToolCall::new(&request.id, session, scope, nesting);
+        let inherited = caller.and_then(ToolCall::lease);
+        Self { call, inherited, seen: Arc::new(Mutex::new((request, None))) }
+    }
+
+    /// The later hooks run in a finalizer, so that they also see a call that was dropped.
+    fn open(
+        session: &Session,
+        parent: &Scope,
+        request: ToolUse,
+        caller: Option<&ToolCall>,
+    ) -> Self {
+        let scope = parent.child(format!("call {}", shorten(&request.tool, 64)));
+        let passage = Self::new(session, scope.clone(), request, caller);
+        let (call, seen) = (passage.call.clone(), passage.seen.clone());
+        let inherited = passage.inherited.clone();
+        let _ = scope.defer(async move |_| {
+            let (request, result) = lock(&seen).clone();
+            let result = result.unwrap_or_else(|| {
+                Error::new(ErrorCode::Cancelled, "the call was cancelled").into()
+            });
+            after_hooks(&call, inherited, request, result).await;
+            Ok(())
+        });
+        passage
+    }
+
+    fn session(&self) -> &Session {
+        self.call.session()
+    }
+
+    async fn answer(&self) -> Result<ToolResult, Error> {
+        let (lease, request) = self.admit(None).await?;
+        let Some(tool) = lease.registry().tool(&request.tool).cloned() else {
+            let names = lease.registry().tools.iter().map(|tool| tool.spec().name.as_str());
+            let hint =
+                nearest(&request.tool, names).map(|name| format!("; did you mean {name:?}?"));
+            let message = format!(
+                "there is no tool {:?}{}",
+                shorten(&request.tool, 64),
+                hint.unwrap_or_default()
+            );
+            return Err(Error::new(ErrorCode::UnknownTool, message));
+        };
+        let reply = lease.run(tool.invoke(self.call.clone(), request.input)).await;
+        let mut reply = reply.ok_or_else(cut_off)?;
+        drop((lease, tool));
+        loop {
+            match reply.map_err(refusal)?.0 {
+                Step::Done(result) => return Ok(result),
+                Step::Later(rest) => {
+                    self.call.set_lease(None);
+                    reply = rest.await;
+                }
+            }
+        }
+    }
+
+    /// Takes the call past the hooks and the approver, into the generation that will run it.
+    async fn admit(&self, ask: Option<String>) -> Result<(Lease, ToolUse), Error> {
+        let original = lock(&self.seen).0.clone();
+        let mut approved: Option<ToolUse> = None;
+        let mut lease = self.enter().await;
+        loop {
+            let (request, asked) = self.before_hooks(&lease, original.clone()).await?;
+            let Some(reason) =
+                asked.or(ask.clone()).filter(|_| approved.as_ref() != Some(&request))
+            else {
+                return Ok((lease, request));
+            };
+            // A person may take minutes to answer, and no rebuild should wait for that.
+            let asked_by = Arc::downgrade(lease.registry());
+            self.call.set_lease(None);
+            drop(lease);
+            self.approve(request.clone(), reason).await?;
+            lease = self.enter().await;
+            if asked_by.as_ptr() == Arc::as_ptr(lease.registry()) {
+                return Ok((lease, request));
+            }
+            approved = Some(request);
+        }
+    }
+
+    async fn enter(&self) -> Lease {
+        let lease = match &self.inherited {
+            Some(lease) => lease.clone(),
+            None => self.session().location().lease().await,
+        };
+        self.call.set_lease(Some(lease.clone()));
+        lease
+    }
+
+    async fn before_hooks(
+        &self,
+        lease: &Lease,
+        mut request: ToolUse,
+    ) -> Result<(ToolUse, Option<String>), Error> {
+        if let Some(guard) = &lease.registry().missing_guard {
+            return Err(denied(format!(
+                "the guard plugin {guard:?} is not active, so no tool can be called"
+            )));
+        }
+        let (deadline, mut ask) = (self.session().host().deadlines.hook, None);
+        for hook in &lease.registry().before {
+            let run = async |_| (hook.run)(self.call.clone(), request.clone()).await;
+            let decision =
+                lease.run(self.call.scope().timeout(deadline, run)).await.ok_or_else(cut_off)?;
+            match decision {
+                Ok(Decision::Allow) => {}
+                Ok(Decision::Deny(reason)) => return Err(denied(reason)),
+                Ok(Decision::Ask(reason)) => ask = ask.or(Some(reason)),
+                Ok(Decision::Rewrite(input)) => {
+                    request.input = input;
+                    lock(&self.seen).0 = request.clone();
+                }
+                Err(cause) => {
+                    return Err(denied(format!(
+                        "a hook of plugin {:?} failed: {}",
+                        hook.plugin,
+                        cause.summary()
+                    )));
+                }
+            }
+        }
+        Ok((request, ask))
+    }
+
+    async fn approve(&self, call: ToolUse, reason: String) -> Result<(), Error> {
+        let Some(approver) = self.session().approver() else { return Err(denied(reason)) };
+        let request = ApprovalRequest { session: self.session().id().clone(), call, reason };
+        match self.call.scope().scoped("approval", async |_| approver(request).await).await {
+            Ok(Approval::Allow) => Ok(()),
+            Ok(Approval::Deny(reason)) => Err(denied(reason)),
+            Err(cause) => Err(denied(format!("the approver failed: {}", cause.summary()))),
+        }
+    }
+
+    fn bounded(&self, result: ToolResult) -> ToolResult {
+        let limit = self.session().host().limits.message_bytes;
+        if weight_of(&result.output) > limit {
+            return Error::limit("bytes in a tool's result", limit, "ask for less at a time")
+                .into();
+        }
+        result
+    }
+}
+
+impl Drop for Passage {
+    fn drop(&mut self) {
+        self.call.abandon();
+        self.call.scope().request_close();
+    }
+}
+
+async fn after_hooks(
+    call: &ToolCall,
+    inherited: Option<Lease>,
+    request: ToolUse,
+    result: ToolResult,
+) {
+    let lease = match call.lease().or(inherited) {
+        Some(lease) => lease,
+        None => call.session().location().lease().await,
+    };
+    let deadline = call.session().host().deadlines.hook;
+    for hook in &lease.registry().after {
+        let run = async |_| (hook.run)(call.clone(), request.clone(), result.clone()).await;
+        let run = scopetree::scoped("hook", async |scope| Ok(scope.timeout(deadline, run).await?));
+        if let Some(Err(cause)) = lease.run(run).await {
+            tracing::warn!(plugin = &*hook.plugin, "a hook failed: {}", cause.summary());
+        }
+    }
+}
+
+fn denied(reason: String) -> Error {
+    Error::new(ErrorCode::Denied, reason)
+}
+
+fn cut_off() -> Error {
+    let message = "the plugins were rebuilt and this call did not finish in time; it may have had some effect";
+    Error::new(ErrorCode::Cancelled, message)
+}
+
+fn refusal(error: anyhow::Error) -> Error {
+    match error.downcast::<scopetree::Cause>() {
+        Ok(cause) => cause.into(),
+        Err(error) => {
+            let code = error.chain().find_map(|cause| cause.downcast_ref().map(Error::code));
+            Error::new(code.unwrap_or(ErrorCode::Failed), format!("{error:#}"))
+        }
+    }
+}
