@@ -88,6 +88,11 @@ impl Ending {
         Self::new(JobState::Lost).reason(reason)
     }
 
+    /// Something other than this host stopped it on purpose.
+    pub fn stopped() -> Self {
+        Self::new(JobState::Stopped)
+    }
+
     /// A process exited: a success if `code` is 0, otherwise a failure.
     pub fn exited(code: i32) -> Self {
         let state = if code == 0 { JobState::Completed } else { JobState::Failed };
