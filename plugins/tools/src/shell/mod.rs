@@ -1,0 +1,208 @@
+//! The `shell` tool.
+
+mod arguments;
+mod exports;
+mod keys;
+mod memory;
+mod work;
+
+use std::{io::ErrorKind, path::PathBuf, sync::Arc, time::Duration};
+
+use scopetree_host::{
+    Activation, Error, ErrorCode, Job, JobContext, Plugin, Reply, Session, Tool, ToolCall,
+    async_trait,
+};
+use scopetree_process::{Command, Containment, Process, SpawnError, Stdin};
+use serde::Deserialize;
+use tokio::sync::oneshot;
+
+pub use self::arguments::{ShellArguments, ShellStdin};
+use self::{
+    memory::{Environment, Memory, Recording, Start},
+    work::{ProcessRunner, ProcessWork},
+};
+
+const ID: &str = "shell";
+const DESCRIPTION: &str = "Runs a bash script as a job, and returns its status and output (stdout \
+    and stderr merged; of a long output, the end). `cd` and `export` in a foreground call hold for \
+    later calls. For slow work set `background`: the call returns at once, and a notice tells you \
+    when the job has ended, so do not poll. A foreground call that outlasts `wait` goes on in the \
+    background. Start a server or watcher with `background` and `kind` service, and use job_wait \
+    with `until` to see it ready. To answer prompts, set `stdin` and use job_input. Everything \
+    that a job starts is stopped with it, and when the session ends.";
+/// How long output may stay open after the shell's exit before the job counts as a server.
+const BRIEF_WAIT: Duration = Duration::from_millis(250);
+
+/// The `shell` plugin: a tool that runs scripts as jobs, each a supervised process tree.
+///
+/// Jobs outlive the plugin's activation, and end with their session unless they are detached.
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[must_use]
+pub struct Shell {
+    output_limit: Option<u64>,
+    hide_env: Vec<String>,
+    pass_env: Vec<String>,
+    process_groups: bool,
+}
+
+impl Shell {
+    /// The plugin with its defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// How many bytes of a job's output are kept. Default: 64 MiB.
+    pub fn output_limit(mut self, bytes: u64) -> Self {
+        self.output_limit = Some(bytes);
+        self
+    }
+
+    /// Keeps one of the host's variables from jobs, as is done with model providers' keys.
+    pub fn hide_env(mut self, name: impl Into<String>) -> Self {
+        self.hide_env.push(name.into());
+        self
+    }
+
+    /// Lets jobs inherit a variable that would be hidden.
+    pub fn pass_env(mut self, name: impl Into<String>) -> Self {
+        self.pass_env.push(name.into());
+        self
+    }
+
+    /// Uses [process groups](Containment::ProcessGroup) even where the supervisor could run.
+    pub fn process_groups(mut self, process_groups: bool) -> Self {
+        self.process_groups = process_groups;
+        self
+    }
+
+    fn environment(&self, memory: &Memory, arguments: &ShellArguments) -> Environment {
+        let hidden = |name: &str| {
+            let listed = |names: &[String]| names.iter().any(|listed| listed == name);
+            (keys::is_host_key(name) || listed(&self.hide_env)) && !listed(&self.pass_env)
+        };
+        let mut environment: Environment =
+            std::env::vars_os().filter(|(name, _)| !name.to_str().is_some_and(hidden)).collect();
+        memory.lock().apply_to(&mut environment);
+        environment.extend(arguments.env.iter().flatten().map(|(k, v)| (k.into(), v.into())));
+        environment
+    }
+
+    async fn call(
+        self: Arc<Self>,
+        call: ToolCall,
+        arguments: ShellArguments,
+    ) -> anyhow::Result<Reply> {
+        let spec = arguments.job_spec()?.runner(ID);
+        let memory = call.session().extension::<Memory>();
+        let cwd = directory(call.session(), &memory, arguments.cwd.as_deref())?;
+        let start = Start { environment: self.environment(&memory, &arguments), cwd, memory };
+        let (arguments, (launched, on_launch)) = (Arc::new(arguments), oneshot::channel());
+        let asked = arguments.clone();
+        let job = call.start_work(spec, async move |job| {
+            let (process, recording) = self.launch(&job, &asked, start).await?;
+            let _ = launched.send((process.clone(), recording.clone()));
+            Ok(ProcessWork::new(process, recording))
+        });
+        let job = job.await?;
+        let (process, recording) = on_launch.await?;
+        let serving = becomes_a_server(call.session().clone(), job.clone(), process);
+        Ok(arguments.reply_or(call, job, serving, move || {
+            recording.inspect(|recording| recording.collect());
+        }))
+    }
+
+    async fn launch(
+        &self,
+        job: &JobContext,
+        arguments: &ShellArguments,
+        start: Start,
+    ) -> anyhow::Result<(Process, Option<Arc<Recording>>)> {
+        let (dir, script) = (std::path::absolute(job.dir()?)?, &arguments.command);
+        let (cwd, environment) = (start.cwd.clone(), start.environment.clone());
+        let recorded = !arguments.in_background() && memory::may_change_the_shell(script);
+        let recording = recorded.then(|| Arc::new(Recording::new(&dir, start)));
+        let mut command = recording
+            .as_ref()
+            .map_or_else(|| Command::shell(script), |recording| recording.command(script))
+            .env_clear()
+            .envs(environment)
+            .env("PWD", &cwd)
+            .current_dir(cwd)
+            .log_dir(dir)
+            .output_limit(self.output_limit.unwrap_or(Command::DEFAULT_OUTPUT_LIMIT))
+            .detached(arguments.detached == Some(true))
+            .stdin(match arguments.stdin.unwrap_or_default() {
+                ShellStdin::Null => Stdin::Null,
+                ShellStdin::Pipe => Stdin::Pipe,
+                ShellStdin::Pty => Stdin::Pty,
+            });
+        if self.process_groups {
+            command = command.containment(Containment::ProcessGroup);
+        }
+        Ok((command.spawn(job.scope()).await.map_err(refusal)?, recording))
+    }
+}
+
+#[async_trait]
+impl Plugin for Shell {
+    fn id(&self) -> &str {
+        ID
+    }
+
+    async fn activate(&self, plugin: Activation) -> anyhow::Result<()> {
+        let shell = Arc::new(self.clone());
+        plugin
+            .tool(Tool::new(ID, DESCRIPTION, move |call, arguments| shell.call(call, arguments)))?;
+        plugin.runner(ID, ProcessRunner)?;
+        Ok(())
+    }
+}
+
+/// Where a call runs: its `cwd`, taken from where the session's last `cd` went.
+fn directory(session: &Session, memory: &Memory, asked: Option<&str>) -> Result<PathBuf, Error> {
+    let mut changes = memory.lock();
+    let current = changes.cwd.as_deref().unwrap_or(session.cwd());
+    let asked = asked.filter(|asked| !asked.is_empty());
+    let cwd = asked.map_or_else(|| current.to_owned(), |asked| current.join(asked));
+    // No `cd` could ever run again. Running elsewhere unasked would be worse than one refusal.
+    if asked.is_none() && !cwd.is_dir() && changes.cwd.take().is_some() {
+        let (gone, home) = (cwd.display(), session.cwd().display());
+        let message = format!("the current directory {gone} is gone; later calls run in {home}");
+        return Err(Error::new(ErrorCode::CwdNotFound, message));
+    }
+    Ok(cwd)
+}
+
+/// Resolves if the shell exits and something that it started keeps the output open.
+async fn becomes_a_server(session: Session, job: Job, process: Process) {
+    let _ = process.wait().await;
+    if tokio::time::timeout(BRIEF_WAIT, process.wait_finished()).await.is_ok()
+        || process.status().stopped
+    {
+        return std::future::pending().await;
+    }
+    session.make_service(&job).await;
+}
+
+fn refusal(error: SpawnError) -> Error {
+    // ENFILE and EMFILE have no kind of their own, and the same numbers on every Unix.
+    let is_shortage = |error: &std::io::Error| {
+        matches!(error.raw_os_error(), Some(23 | 24))
+            || matches!(error.kind(), ErrorKind::OutOfMemory | ErrorKind::WouldBlock)
+    };
+    let code = match &error {
+        SpawnError::Invalid(_) => ErrorCode::InvalidArgument,
+        SpawnError::Directory { .. } => ErrorCode::CwdNotFound,
+        SpawnError::Unsupported(_) => ErrorCode::Unsupported,
+        SpawnError::Closed => ErrorCode::Closed,
+        SpawnError::Launch { error, .. } | SpawnError::Log { error, .. } if is_shortage(error) => {
+            ErrorCode::LimitReached
+        }
+        SpawnError::Launch { error, .. } if error.kind() == ErrorKind::ArgumentListTooLong => {
+            ErrorCode::InvalidArgument
+        }
+        _ => ErrorCode::Failed,
+    };
+    Error::new(code, error)
+}

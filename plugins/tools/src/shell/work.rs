@@ -1,0 +1,174 @@
+//! A process tree as the host's kind of job.
+
+use std::{
+    io,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
+
+use scopetree_host::{
+    Chunk, Ending, Error, JobContext, Output, Progress, Recovered, Runner, Work, async_trait,
+    store::JobRecord,
+};
+use scopetree_process::{InputPipe, Process, Status};
+use tokio::{io::AsyncWriteExt, sync::Mutex};
+
+use super::memory::Recording;
+
+/// How long a job may leave its input unread before a write gives up.
+const WRITE_PATIENCE: Duration = Duration::from_secs(5);
+
+pub(super) struct ProcessWork {
+    process: Process,
+    stdin: Option<Mutex<InputPipe>>,
+    recording: Option<Arc<Recording>>,
+}
+
+impl ProcessWork {
+    pub(super) fn new(process: Process, recording: Option<Arc<Recording>>) -> Self {
+        Self { stdin: process.take_stdin().map(Mutex::new), process, recording }
+    }
+}
+
+fn ending(status: &Status) -> Ending {
+    let mut ending = match (status.exit_code(), status.signal()) {
+        _ if status.supervisor_lost && status.duration.is_none() => Ending::lost(
+            "its supervisor was killed, so its result is unknown; what could still be found of it \
+             was ended, and it was not run again",
+        ),
+        _ if status.stopped => Ending::stopped(),
+        (Some(code), _) => Ending::exited(code),
+        (_, Some(signal)) => Ending::signalled(signal),
+        (None, None) => Ending::lost("its exit is unknown"),
+    };
+    if let Some(error) = status.capture_error.as_ref().filter(|_| !status.supervisor_lost) {
+        ending = ending.reason(format!("some of its output could not be kept: {error}"));
+    }
+    match status.duration {
+        Some(duration) => ending.duration(duration),
+        None => ending,
+    }
+}
+
+#[async_trait]
+impl Work for ProcessWork {
+    async fn wait(&self) -> Ending {
+        let status = self.process.wait_finished().await;
+        if let Some(recording) = &self.recording {
+            recording.collect();
+        }
+        ending(&status)
+    }
+
+    async fn stop(&self, grace: Duration) -> Vec<String> {
+        match self.process.stop(grace).await {
+            Ok(_) => Vec::new(),
+            Err(error) if error.survivors.is_empty() => vec![error.to_string()],
+            Err(error) => error.survivors.iter().map(ToString::to_string).collect(),
+        }
+    }
+
+    async fn drained(&self) {
+        self.process.wait_empty().await;
+    }
+
+    fn progress(&self) -> Progress {
+        let (status, mut progress) = (self.process.status(), Progress::default());
+        (progress.exit_code, progress.signal) = (status.exit_code(), status.signal());
+        progress.live_processes = self.process.members().len();
+        progress.containment = Some(self.process.containment().to_string());
+        progress
+    }
+
+    fn output(&self) -> Option<Arc<dyn Output>> {
+        Some(Arc::new(Log(self.process.output().clone())))
+    }
+
+    async fn write(&self, text: &str, eof: bool) -> anyhow::Result<()> {
+        let Some(stdin) = &self.stdin else {
+            let message =
+                "this job's stdin is not open here; start one with stdin \"pipe\" or \"pty\"";
+            return Err(Error::invalid(message).into());
+        };
+        let (mut stdin, mut sent) = (stdin.lock().await, 0);
+        let failure = loop {
+            let step = async {
+                match &text.as_bytes()[sent..] {
+                    [] if eof => stdin.shutdown().await.map(|()| 0),
+                    [] => Ok(0),
+                    rest => stdin.write(rest).await,
+                }
+            };
+            match tokio::time::timeout(WRITE_PATIENCE, step).await {
+                Ok(Ok(0)) => return Ok(()),
+                Ok(Ok(count)) => sent += count,
+                Ok(Err(error)) if error.kind() != io::ErrorKind::BrokenPipe => {
+                    break error.to_string();
+                }
+                Ok(Err(_)) => break "the job's stdin is closed".to_owned(),
+                Err(_) => break "the job is not reading its stdin".to_owned(),
+            }
+        };
+        Err(Error::invalid(format!("{failure}; {sent} of {} bytes were sent", text.len())).into())
+    }
+}
+
+struct Log(scopetree_process::Output);
+
+fn convert(read: scopetree_process::Chunk<String>) -> Chunk {
+    let mut chunk = Chunk::default();
+    (chunk.text, chunk.next_cursor) = (read.data, read.next_cursor);
+    (chunk.more, chunk.dropped_bytes) = (read.more, read.dropped_bytes);
+    chunk
+}
+
+#[async_trait]
+impl Output for Log {
+    async fn read(&self, cursor: u64, max_bytes: usize) -> anyhow::Result<Chunk> {
+        Ok(convert(self.0.read(cursor, max_bytes)?))
+    }
+
+    async fn tail(&self, cursor: u64, max_bytes: usize) -> anyhow::Result<Chunk> {
+        Ok(convert(self.0.read_tail(cursor, max_bytes)?))
+    }
+
+    /// After an error it returns, and the caller's read reports that.
+    async fn grown(&self, cursor: u64) {
+        let mut written = cursor;
+        while let Ok(now) = self.0.wait_past(written).await {
+            // Half a character is nothing to read yet.
+            if !self.0.read(cursor, 0).is_ok_and(|chunk| chunk.next_cursor <= cursor) {
+                return;
+            }
+            if now <= written {
+                return std::future::pending().await;
+            }
+            written = now;
+        }
+    }
+
+    fn log_path(&self) -> Option<PathBuf> {
+        Some(self.0.path())
+    }
+}
+
+/// Finds a shell job again from its directory.
+pub(super) struct ProcessRunner;
+
+#[async_trait]
+impl Runner for ProcessRunner {
+    async fn output(&self, _: &JobRecord, dir: &Path) -> anyhow::Result<Option<Arc<dyn Output>>> {
+        let output = scopetree_process::Output::open(dir);
+        Ok(output.path().exists().then(|| Arc::new(Log(output)) as _))
+    }
+
+    async fn recover(&self, _: &JobRecord, job: JobContext) -> anyhow::Result<Recovered> {
+        let process = Process::attach(job.scope(), job.dir()?).await?;
+        let status = process.status();
+        Ok(match status.tree_empty || status.supervisor_lost {
+            true => Recovered::Ended(ending(&status)),
+            false => Recovered::Running(Arc::new(ProcessWork::new(process, None))),
+        })
+    }
+}
