@@ -162,10 +162,8 @@ impl Hold {
             (Released::Interrupted, _) => Terminal::error("interrupted before there was an answer"),
             _ => Terminal::error("the backend ended without an answer"),
         };
-        let terminal = self
-            .held
-            .clone()
-            .filter(|held| !held.blank || released == Released::Settled || !held.text.is_empty());
+        let terminal =
+            self.held.clone().filter(|held| !held.blank || released == Released::Settled);
         Verdict {
             terminal: terminal.unwrap_or_else(no_answer),
             released,

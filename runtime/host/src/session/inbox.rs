@@ -71,6 +71,10 @@ impl Inbox {
         self.prompts.iter().any(|prompt| prompt.loud)
     }
 
+    pub(super) fn has_free_notice(&self) -> bool {
+        self.notices.iter().any(Pending::is_free)
+    }
+
     /// The backend has gone, so its wakes are the host's to fire.
     pub(crate) fn take_back_wakes(&mut self) {
         self.wakes.iter_mut().for_each(|wake| wake.with_backend = false);

@@ -165,6 +165,12 @@ impl Session {
         crate::tool::run(self, self.work_scope(), ToolUse::new(tool, input), None).await
     }
 
+    /// Waits until [`take_notices`](Self::take_notices) has something, or the session has closed.
+    /// Cancel safe.
+    pub async fn wait_for_notice(&self) {
+        self.state().until(|state| state.inbox.has_free_notice() || state.log.ended).await;
+    }
+
     /// Takes up to 128 unread notices, for an agent that lives elsewhere.
     pub fn take_notices(&self) -> (Vec<Notice>, Receipt) {
         let receipt = self.state().update(|state| state.inbox.reserve_notices(self));

@@ -6,7 +6,7 @@ use futures::FutureExt;
 use futures::future::BoxFuture;
 use serde_json::Value;
 
-use crate::{Message, Model, ModelReply, ModelRequest};
+use crate::{Message, Model, ModelReply, ModelRequest, PluginEntry};
 
 type Step =
     Arc<dyn Fn(Vec<Message>) -> BoxFuture<'static, anyhow::Result<ModelReply>> + Send + Sync>;
@@ -20,6 +20,7 @@ type Step =
 pub struct ScriptedModel {
     steps: Vec<Step>,
     otherwise: Option<Step>,
+    rebuilds: Vec<(usize, Vec<PluginEntry>)>,
     branches: Vec<(String, ScriptedModel)>,
 }
 
@@ -52,13 +53,19 @@ impl ScriptedModel {
         })
     }
 
-    /// Next, runs `step` on the conversation. It may do anything first, such as a rebuild.
+    /// Next, runs `step` on the conversation.
     pub fn then<F, Fut>(mut self, step: F) -> Self
     where
         F: FnOnce(Vec<Message>) -> Fut + Clone + Send + Sync + 'static,
         Fut: Future<Output = anyhow::Result<ModelReply>> + Send + 'static,
     {
         self.steps.push(Arc::new(move |messages| step.clone()(messages).boxed()));
+        self
+    }
+
+    /// Rebuilds the session's plugins to `list` in the middle of the next step's model call.
+    pub fn rebuild<P: Into<PluginEntry>>(mut self, list: impl IntoIterator<Item = P>) -> Self {
+        self.rebuilds.push((self.steps.len(), list.into_iter().map(P::into).collect()));
         self
     }
 
@@ -88,6 +95,9 @@ impl Model for ScriptedModel {
         let script = branch.map_or(self, |(_, script)| script);
         let done =
             messages.iter().filter(|message| matches!(message, Message::Assistant { .. })).count();
+        for (_, list) in script.rebuilds.iter().filter(|(step, _)| *step == done) {
+            request.session().location().activate(list.clone()).await?;
+        }
         match script.steps.get(done).or(script.otherwise.as_ref()) {
             Some(step) => step(messages.to_vec()).await,
             None => anyhow::bail!("the script has no step {}", done + 1),

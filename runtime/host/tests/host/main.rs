@@ -1,0 +1,12 @@
+//! The host's rules, through its public API, on the paused clock.
+
+mod calls;
+mod hold;
+mod jobs;
+mod notices;
+mod plugins;
+mod query;
+mod sessions;
+mod subagents;
+mod support;
+mod tools;

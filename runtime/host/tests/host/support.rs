@@ -1,0 +1,219 @@
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use futures::StreamExt;
+use schemars::JsonSchema;
+use scopetree_host::store::*;
+use scopetree_host::testing::{ScriptedModel, TestHost, last_user_text};
+use scopetree_host::*;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+pub(crate) const NONE: [PluginEntry; 0] = [];
+
+pub(crate) fn secs(seconds: u64) -> Duration {
+    Duration::from_secs(seconds)
+}
+
+/// On the paused clock this returns only once everything else has come to rest.
+pub(crate) async fn pass(seconds: u64) {
+    tokio::time::sleep(secs(seconds)).await;
+}
+
+/// What happened, in order.
+#[derive(Clone, Default)]
+pub(crate) struct Log(Arc<Mutex<Vec<String>>>);
+
+impl Log {
+    pub(crate) fn push(&self, entry: impl Into<String>) {
+        self.0.lock().unwrap().push(entry.into());
+    }
+
+    pub(crate) fn take(&self) -> Vec<String> {
+        std::mem::take(&mut self.0.lock().unwrap())
+    }
+}
+
+#[derive(Deserialize, JsonSchema)]
+struct Start {
+    secs: u64,
+    #[serde(default)]
+    kind: JobKind,
+    #[serde(default)]
+    foreground: bool,
+}
+
+#[derive(Deserialize, JsonSchema)]
+struct Delegate {
+    prompt: String,
+}
+
+/// `start` runs a job that takes `secs`, `wait` waits for all jobs, `delegate` starts a subagent.
+pub(crate) fn work() -> PluginEntry {
+    PluginEntry::from_fn("work", async |plugin: Activation| {
+        plugin.tool(Tool::new("start", "", async |call, start: Start| {
+            let spec = JobSpec::new("sleep").kind(start.kind);
+            let spec = if start.foreground { spec.foreground() } else { spec };
+            let job = call.start_job(spec, move |_| slept(start.secs)).await?;
+            Ok(Reply::later(async move {
+                if start.foreground {
+                    job.ended().await;
+                }
+                Reply::json(&call.report(&job))
+            }))
+        }))?;
+        plugin.tool(Tool::new("wait", "", async |call, _: NoArguments| {
+            Ok(Reply::later(async move {
+                let mut texts = Vec::new();
+                for status in call.session().jobs().await? {
+                    let job = call.job(status.job.as_str()).await?;
+                    job.ended().await;
+                    texts.push(json!([call.report(&job).state, job.text()]));
+                }
+                Ok(json!({ "jobs": texts }))
+            }))
+        }))?;
+        plugin.tool(Tool::new("delegate", "", async |call, task: Delegate| {
+            Ok(call.start_subagent(SubagentSpec::new(task.prompt)).await?.id().to_string())
+        }))?;
+        Ok(())
+    })
+}
+
+pub(crate) async fn slept(seconds: u64) -> anyhow::Result<String> {
+    pass(seconds).await;
+    Ok(format!("slept {seconds}"))
+}
+
+pub(crate) fn idle(id: &str) -> PluginEntry {
+    PluginEntry::from_fn(id, async |_| Ok(()))
+}
+
+pub(crate) fn start(seconds: u64) -> ModelReply {
+    ModelReply::call("start", json!({ "secs": seconds }))
+}
+
+/// Ends the script: each later turn repeats what it was told.
+pub(crate) fn echoing(script: ScriptedModel) -> ScriptedModel {
+    script.otherwise(|messages| ModelReply::text(format!("heard: {}", last_user_text(messages))))
+}
+
+/// Starts one job, says "early", and then repeats what it hears.
+pub(crate) fn one_job(seconds: u64) -> ScriptedModel {
+    echoing(ScriptedModel::new().reply(start(seconds)).say("early"))
+}
+
+pub(crate) fn agent(model: ScriptedModel) -> SessionOptions {
+    SessionOptions::new().backend(Agent::new(model))
+}
+
+pub(crate) fn ceiling(seconds: u64) -> QueryOptions {
+    QueryOptions::new().ceiling(secs(seconds))
+}
+
+/// All of a query's events, having checked that its one terminal is last.
+pub(crate) async fn drain(query: Query) -> (Vec<Event>, Outcome) {
+    let mut events: Vec<_> = query.collect().await;
+    let Some(Event::Result(outcome)) = events.pop() else { panic!("no terminal: {events:?}") };
+    assert!(!events.iter().any(|event| matches!(event, Event::Result(_))));
+    (events, *outcome)
+}
+
+pub(crate) async fn ask(session: &Session) -> (Vec<Event>, Outcome) {
+    drain(session.query("go").await.unwrap()).await
+}
+
+pub(crate) fn texts(events: &[Event]) -> Vec<&str> {
+    let text = |event| match event {
+        &Event::Text { ref text, .. } => Some(text.as_str()),
+        _ => None,
+    };
+    events.iter().filter_map(text).collect()
+}
+
+pub(crate) fn notices(events: &[Event]) -> Vec<&Notice> {
+    events
+        .iter()
+        .filter_map(|event| if let Event::Notice(notice) = event { Some(&**notice) } else { None })
+        .collect()
+}
+
+/// The jobs that the conversation announces, once for each time.
+pub(crate) async fn announced(session: &Session) -> Vec<JobId> {
+    session.messages().await.unwrap().iter().flat_map(Message::ended_jobs).cloned().collect()
+}
+
+pub(crate) async fn replies(session: &Session) -> usize {
+    let messages = session.messages().await.unwrap();
+    messages.iter().filter(|message| matches!(message, Message::Assistant { .. })).count()
+}
+
+pub(crate) async fn states(session: &Session) -> Vec<JobState> {
+    session.jobs().await.unwrap().iter().map(|job| job.state).collect()
+}
+
+pub(crate) fn message(result: &ToolResult) -> &str {
+    result.output["error"]["message"].as_str().unwrap_or_default()
+}
+
+pub(crate) fn count_scopes(test: &TestHost, name: &str) -> usize {
+    test.host().scope().snapshot().to_string().matches(name).count()
+}
+
+/// A store whose commits can be made to fail, before or after they are applied, or to be slow.
+#[derive(Clone, Default)]
+pub(crate) struct Flaky {
+    store: MemoryStore,
+    pub(crate) down: Arc<AtomicBool>,
+    pub(crate) loses_replies: Arc<AtomicBool>,
+    pub(crate) slow: Arc<AtomicBool>,
+}
+
+#[async_trait]
+impl Store for Flaky {
+    async fn commit(&self, writes: &[Write]) -> anyhow::Result<()> {
+        anyhow::ensure!(!self.down.load(Ordering::SeqCst), "disk on fire");
+        if self.slow.load(Ordering::SeqCst) {
+            pass(1).await;
+        }
+        self.store.commit(writes).await?;
+        anyhow::ensure!(!self.loses_replies.load(Ordering::SeqCst), "connection reset");
+        Ok(())
+    }
+    async fn join(&self, host: &HostId) -> anyhow::Result<()> {
+        self.store.join(host).await
+    }
+    async fn leave(&self, host: &HostId) -> anyhow::Result<()> {
+        self.store.leave(host).await
+    }
+    async fn claim(&self, session: &SessionId, host: &HostId) -> anyhow::Result<Claim> {
+        self.store.claim(session, host).await
+    }
+    async fn session(&self, id: &SessionId) -> anyhow::Result<Option<SessionRecord>> {
+        self.store.session(id).await
+    }
+    async fn messages(&self, session: &SessionId, from: u64) -> anyhow::Result<Vec<Message>> {
+        self.store.messages(session, from).await
+    }
+    async fn job(&self, id: &JobId) -> anyhow::Result<Option<JobRecord>> {
+        self.store.job(id).await
+    }
+    async fn jobs(&self, query: &JobQuery) -> anyhow::Result<Vec<JobRecord>> {
+        self.store.jobs(query).await
+    }
+    async fn wakes(&self, session: &SessionId) -> anyhow::Result<Vec<Wake>> {
+        self.store.wakes(session).await
+    }
+    async fn due_wakes(&self, cwd: &Path, by_ms: u64) -> anyhow::Result<Vec<Wake>> {
+        self.store.due_wakes(cwd, by_ms).await
+    }
+    async fn prune(&self, retention: &Retention, now_ms: u64) -> anyhow::Result<Vec<JobId>> {
+        self.store.prune(retention, now_ms).await
+    }
+}
+
+pub(crate) fn no_input() -> Value {
+    json!({})
+}
