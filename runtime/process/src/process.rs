@@ -131,12 +131,21 @@ impl Control {
     }
 }
 
+/// What the close of its scope does to a tree.
+enum OnClose {
+    Stop {
+        grace: Duration,
+    },
+    /// Leaves it running, but not before its spawn can say so.
+    Detach,
+    LetGo,
+}
+
 /// Makes the scope that owns a tree, before the tree exists, so that no close can miss it.
-/// `grace` is `None` if closing leaves the tree running.
 fn own(
     scope: &Scope,
     name: &str,
-    grace: Option<Duration>,
+    on_close: OnClose,
 ) -> Option<(Control, oneshot::Sender<sys::Driver>)> {
     let (report_sender, reports) = watch::channel(Report::default());
     let (stops, stop_receiver) = watch::channel(MAX_GRACE);
@@ -156,9 +165,13 @@ fn own(
     }));
     // Added after the fiber, so it runs while the fiber still does.
     let releaser = control.clone();
-    let deferred = owner.defer(async move |_| match grace {
-        Some(grace) => releaser.release(grace).await,
-        None => Ok(()),
+    let deferred = owner.defer(async move |_| {
+        match on_close {
+            OnClose::Stop { grace } => releaser.release(grace).await?,
+            OnClose::Detach => drop(releaser.until(|report| report.leader != 0).await),
+            OnClose::LetGo => {}
+        }
+        Ok(())
     });
     deferred.ok().map(|()| (control, hand_over))
 }
@@ -177,8 +190,9 @@ pub struct Process {
 
 impl Process {
     pub(crate) async fn spawn(command: &Command, scope: &Scope) -> Result<Self, SpawnError> {
-        let grace = (!command.detached).then_some(command.grace);
-        let (control, hand_over) = own(scope, &command.name, grace).ok_or(SpawnError::Closed)?;
+        let on_close =
+            if command.detached { OnClose::Detach } else { OnClose::Stop { grace: command.grace } };
+        let (control, hand_over) = own(scope, &command.name, on_close).ok_or(SpawnError::Closed)?;
         let (driver, dir, pipes) = sys::start(command)?;
         hand_over.send(driver).map_err(|_| SpawnError::Closed)?;
         let process = Self::new(control, dir, pipes);
@@ -207,7 +221,7 @@ impl Process {
         let failed = |error| AttachError { path: path.clone(), error };
         let closed = || failed(io::Error::other("the scope is closing"));
         let driver = sys::attach(&path).await.map_err(failed)?;
-        let (control, hand_over) = own(scope, "attached", None).ok_or_else(closed)?;
+        let (control, hand_over) = own(scope, "attached", OnClose::LetGo).ok_or_else(closed)?;
         hand_over.send(driver).map_err(|_| closed())?;
         let report = control.until(|report| report.leader != 0).await;
         if report.leader == 0 && !report.lost {

@@ -101,7 +101,7 @@ on_both! {
 
 on_supervisor! {
     async fn nothing_that_lasts_can_wedge_a_session(t) {
-        t.run("export HUGE=$(printf %200000s); mkdir gone; cd gone").await;
+        t.run("mkdir gone; cd gone; export HUGE=$(printf %200000s)").await;
         assert_eq!(t.text_of("rmdir ../gone; echo ${#HUGE}").await, "0\n");
         let refusal = t.refused("shell", json!({ "command": "touch misplaced" })).await;
         assert!(refusal.starts_with("cwd_not_found") && refusal.contains("/gone is gone"), "{refusal}");
@@ -115,20 +115,11 @@ on_supervisor! {
     }
 }
 
-/// Runs itself again, since a test may not change its own environment.
 #[tokio::test]
 async fn jobs_get_the_hosts_environment_less_its_keys() {
-    const NAME: &str = "foreground::jobs_get_the_hosts_environment_less_its_keys";
     let names = ["ANTHROPIC_API_KEY", "OPENAI_API_KEY", "SHOP_API_KEY", "OWN_SECRET"];
-    if std::env::var_os("OWN_SECRET").is_none() {
-        let mut again = std::process::Command::new(std::env::current_exe().unwrap());
-        again
-            .args(["--exact", NAME])
-            .env_clear()
-            .env("PATH", "")
-            .envs(names.map(|name| (name, "dummy")));
-        let said = String::from_utf8(again.output().unwrap().stdout).unwrap();
-        return assert!(said.contains("1 passed"), "{said}");
+    if !alone(&format!("PATH= {}", names.map(|name| format!("{name}=dummy")).join(" "))) {
+        return;
     }
     let show = format!("echo {}", names.map(|name| format!("${{{name}-no}}")).join(" "));
     let body = async |t: &Fixture| {

@@ -11,5 +11,6 @@ mod detached;
 mod foreground;
 mod reading;
 mod refusals;
+mod shortages;
 mod stopping;
 mod waiting;

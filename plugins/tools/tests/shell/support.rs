@@ -130,6 +130,21 @@ impl Fixture {
     }
 }
 
+/// For a test that needs a process to itself: runs it again, through `env` and these words, and
+/// returns `true` only there.
+pub(crate) fn alone(wrapper: &str) -> bool {
+    if std::env::var_os("ALONE").is_some() {
+        return true;
+    }
+    let mut again = std::process::Command::new("/usr/bin/env");
+    again.env_clear().env("ALONE", "1").env("PATH", "/usr/bin:/bin");
+    again.args(wrapper.split(' ')).arg(std::env::current_exe().unwrap());
+    again.args(["--include-ignored", "--exact", std::thread::current().name().unwrap()]);
+    let output = again.output().unwrap();
+    assert!(String::from_utf8_lossy(&output.stdout).contains(" 1 passed"), "{output:?}");
+    false
+}
+
 pub(crate) async fn call(session: &Session, tool: &str, input: Value) -> Value {
     let (result, receipt) = session.call_tool(tool, input).await;
     assert!(!result.is_error, "{}", result.output);

@@ -30,7 +30,7 @@ impl View {
             // Measured before the listing: with no seam listed, all of this is head.
             let length = log.metadata()?.len();
             let piece = |span, position| Piece { span, file: log.clone(), position };
-            let (mut pieces, mut seam, mut overtaken) = (Vec::new(), None, false);
+            let (mut pieces, mut seam) = (Vec::new(), None);
             for entry in fs::read_dir(dir)? {
                 let entry = entry?;
                 match entry.file_name().to_str().and_then(Part::parse) {
@@ -40,8 +40,10 @@ impl View {
                             let span = start..start.saturating_add(file.metadata()?.len());
                             pieces.push(Piece { span, file: Rc::new(file), position: 0 });
                         }
+                        // Dropped since the listing, or moved, which the log's length gives away.
+                        // Looking again could go on for as long as a flood does.
                         Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                            overtaken |= entry.path().symlink_metadata().is_err();
+                            pieces.push(piece(start..start, 0));
                         }
                         Err(error) => return Err(error),
                     },
@@ -49,7 +51,7 @@ impl View {
                 }
             }
             let has_parts = seam.is_some() || !pieces.is_empty();
-            if overtaken || (has_parts && log.metadata()?.len() != length) {
+            if has_parts && log.metadata()?.len() != length {
                 continue;
             }
             let (head, start) = seam.unwrap_or((length, length));

@@ -87,6 +87,14 @@ on_supervisor! {
         assert_eq!(text(&process), format!("{supervisor}\n"));
     }
 
+    async fn a_close_during_a_detached_spawn_hides_no_process(t) {
+        let (scope, command) = (t.scope.child("first"), detached(&t, "exit 7"));
+        let (spawned, closed) = tokio::join!(biased; command.spawn(&scope), scope.close());
+        closed?;
+        assert_ne!(spawned?.pid(), 0);
+        assert_eq!(Process::attach(&t.scope, t.dir.join("log")).await?.wait().await?.code(), Some(7));
+    }
+
     async fn detaching_needs_a_directory_and_the_supervisor(t) {
         let error = t.shell("true").detached(true).spawn(&t.scope).await.unwrap_err();
         assert!(matches!(error, SpawnError::Invalid(_)), "{error}");
