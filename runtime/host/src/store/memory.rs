@@ -107,39 +107,50 @@ impl Tables {
     }
 
     /// The sessions to drop: whole families, each under a closed top-level session.
-    fn expired_sessions(&self, retention: &Retention, cutoff_ms: u64) -> HashSet<SessionId> {
-        let is_open = |s: &&SessionRecord| s.owner.as_ref().is_some_and(|o| self.hosts.contains(o));
+    fn expired_sessions(&self, retention: &Retention, now_ms: u64) -> HashSet<SessionId> {
         let records = || self.sessions.values().map(|session| &session.record);
-        let is_needed = |job: &&JobRecord| {
-            !job.status.state.has_ended()
-                || job.is_unread() && *self.root_of(&job.session) == job.session
-        };
-        let pinned: HashSet<_> = (records().filter(is_open).map(|record| &record.id))
-            .chain(self.jobs.values().filter(is_needed).map(|job| &job.session))
+        let is_older = |s: &SessionRecord, age| s.used_ms.saturating_add(millis(age)) < now_ms;
+        let is_abandoned = |s: &SessionRecord| retention.abandoned.is_some_and(|a| is_older(s, a));
+        let in_use: HashSet<_> = (records().filter(|s| s.owner.is_some()).map(|s| &s.id))
             .chain(self.wakes.values().map(|wake| &wake.session))
             .map(|id| self.root_of(id))
             .collect();
-        let mut closed: Vec<_> =
-            records().filter(|s| s.parent.is_none() && !pinned.contains(&s.id)).collect();
+        let with_results: HashSet<_> = (self.jobs.values().filter(|job| job.keeps_session()))
+            .filter(|job| !job.is_unread() || *self.root_of(&job.session) == job.session)
+            .map(|job| self.root_of(&job.session))
+            .collect();
+        let mut closed: Vec<_> = records()
+            .filter(|s| s.parent.is_none() && !in_use.contains(&s.id))
+            .filter(|s| !with_results.contains(&s.id) || is_abandoned(s))
+            .collect();
         closed.sort_by_key(|record| std::cmp::Reverse(record.used_ms));
         let roots: HashSet<_> = (closed.iter().enumerate())
-            .filter(|(rank, record)| *rank >= retention.sessions || record.used_ms < cutoff_ms)
+            .filter(|(rank, s)| {
+                *rank >= retention.sessions || is_older(s, retention.age) || is_abandoned(s)
+            })
             .map(|(_, record)| &record.id)
             .collect();
         self.sessions.keys().filter(|id| roots.contains(self.root_of(id))).cloned().collect()
     }
 
     fn prune(&mut self, retention: &Retention, now_ms: u64) -> Vec<JobId> {
+        for StoredSession { record, .. } in self.sessions.values_mut() {
+            if record.owner.take_if(|owner| !self.hosts.contains(owner)).is_some() {
+                record.used_ms = now_ms;
+            }
+        }
         let cutoff_ms = now_ms.saturating_sub(millis(retention.age));
-        let sessions = self.expired_sessions(retention, cutoff_ms);
+        let sessions = self.expired_sessions(retention, now_ms);
         let (mut heard, mut dropped, mut with_files) = (0, Vec::new(), Vec::new());
         for job in self.jobs.values().rev() {
-            heard += usize::from(job.acknowledged);
+            heard += usize::from(job.acknowledged && !sessions.contains(&job.session));
             let ended_ms = job.started_ms.saturating_add(job.status.duration_ms);
             let expired = job.acknowledged && (heard > retention.jobs || ended_ms < cutoff_ms);
             if expired || sessions.contains(&job.session) {
                 dropped.push(job.status.job.clone());
-                with_files.extend((job.file_bytes > 0).then(|| job.status.job.clone()));
+                // A job that never ended was never measured.
+                let has_files = job.file_bytes > 0 || !job.status.state.has_ended();
+                with_files.extend(has_files.then(|| job.status.job.clone()));
             }
         }
         for id in &dropped {

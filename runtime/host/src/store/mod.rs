@@ -54,7 +54,11 @@ pub trait Store: Send + Sync + 'static {
     /// The wakes of all sessions in the location `cwd` that are due by `by_ms`, the earliest first.
     async fn due_wakes(&self, cwd: &Path, by_ms: u64) -> anyhow::Result<Vec<Wake>>;
 
-    /// Drops what `retention` no longer keeps. Returns the jobs whose files should be deleted.
+    /// Drops what `retention` no longer keeps. Returns the jobs whose files should be deleted;
+    /// a later call may name one again.
+    ///
+    /// The sessions of a host that has gone count as released at `now_ms`, so that one which was
+    /// open for longer than the retention can still be resumed.
     async fn prune(&self, retention: &Retention, now_ms: u64) -> anyhow::Result<Vec<JobId>>;
 }
 

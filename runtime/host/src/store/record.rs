@@ -4,7 +4,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::{HostId, JobId, JobStatus, Message, SessionId, Wake, WakeId};
+use crate::{HostId, JobId, JobState, JobStatus, Message, SessionId, Wake, WakeId};
 
 /// A stored session. Times are in milliseconds since the Unix epoch.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -60,6 +60,16 @@ impl JobRecord {
     /// Whether it has ended and its session has not heard.
     pub fn is_unread(&self) -> bool {
         self.status.state.has_ended() && !self.acknowledged
+    }
+
+    /// Whether it keeps its closed session from expiring: it has a result that is unread, or may
+    /// yet get one. A job that was stopped or lost has none, and nor has one that died with its host.
+    pub fn keeps_session(&self) -> bool {
+        match self.status.state {
+            JobState::Running => self.recoverable,
+            JobState::Stopped | JobState::Lost => false,
+            _ => !self.acknowledged,
+        }
     }
 }
 
@@ -168,9 +178,9 @@ pub enum JobFilter {
 
 /// How much history a store keeps. The oldest goes first.
 ///
-/// Never dropped: a running job, an unread result, and a session that is open, has a wake, or has
-/// either of those. The exception is a subagent whose parent is gone, which nobody can resume:
-/// its unread results go with it.
+/// A job that is running or unread goes only with its session. A session stays while it is open,
+/// has a wake, or has a job that [keeps it](JobRecord::keeps_session). Subagents' sessions stay and
+/// go with their top-level session, and their unread results do not keep it: nobody can read them.
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
 #[must_use]
@@ -184,12 +194,15 @@ pub struct Retention {
     /// The files of ended jobs. Those of unread jobs go last, and their records stay.
     /// Default: 2 GiB.
     pub file_bytes: u64,
+    /// The age at which a closed session without a wake goes although its jobs would keep it.
+    /// Setting this gives up unread results. Default: never.
+    pub abandoned: Option<Duration>,
 }
 
 impl Default for Retention {
     fn default() -> Self {
         let age = Duration::from_secs(30 * 86_400);
-        Self { age, jobs: 10_000, sessions: 1000, file_bytes: 2 << 30 }
+        Self { age, jobs: 10_000, sessions: 1000, file_bytes: 2 << 30, abandoned: None }
     }
 }
 
@@ -217,5 +230,10 @@ impl Retention {
     /// Sets [`file_bytes`](#structfield.file_bytes).
     pub fn file_bytes(self, file_bytes: u64) -> Self {
         Self { file_bytes, ..self }
+    }
+
+    /// Sets [`abandoned`](#structfield.abandoned).
+    pub fn abandoned(self, age: Duration) -> Self {
+        Self { abandoned: Some(age), ..self }
     }
 }

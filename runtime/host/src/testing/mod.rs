@@ -29,11 +29,13 @@
 //! # }
 //! ```
 
+mod conformance;
 mod host;
 mod model;
 
 use tokio::time::Instant;
 
+pub use self::conformance::store_conformance;
 pub use self::host::TestHost;
 pub use self::model::{ScriptedModel, last_user_text};
 use crate::clock::Clock;
