@@ -1,0 +1,110 @@
+//! The statements behind each kind of [`Write`]. Running one twice changes nothing more.
+
+use anyhow::bail;
+use rusqlite::{Connection, Params, params};
+use scopetree_host::store::{Claim, JobRecord, Write};
+use scopetree_host::{HostId, SessionId};
+use serde_json::to_string as json;
+
+use crate::liveness::Hosts;
+use crate::{int, read};
+
+pub(crate) fn run(db: &Connection, sql: &str, values: impl Params) -> anyhow::Result<usize> {
+    Ok(db.prepare_cached(sql)?.execute(values)?)
+}
+
+pub(crate) fn apply(db: &Connection, write: &Write) -> anyhow::Result<()> {
+    match write {
+        Write::CreateSession(session) => run(
+            db,
+            "INSERT INTO sessions (id, root, owner, used_ms, record, backend_state)
+             VALUES (?1, coalesce((SELECT root FROM sessions WHERE id = ?2), ?1), ?3, ?4, ?5, ?6)
+             ON CONFLICT (id) DO NOTHING",
+            params![
+                session.id.as_str(),
+                session.parent.as_ref().map(SessionId::as_str),
+                session.owner.as_ref().map(HostId::as_str),
+                int(session.used_ms),
+                json(session)?,
+                json(&session.backend_state)?,
+            ],
+        ),
+        Write::ReleaseSession { session, host, now_ms, .. } => run(
+            db,
+            "UPDATE sessions SET owner = NULL, used_ms = ?3 WHERE id = ?1 AND owner = ?2",
+            (session.as_str(), host.as_str(), int(*now_ms)),
+        ),
+        Write::SetBackendState { session, state, .. } => run(
+            db,
+            "UPDATE sessions SET backend_state = ?2 WHERE id = ?1",
+            (session.as_str(), json(state)?),
+        ),
+        Write::Append { session, number, message, .. } => run(
+            db,
+            "INSERT INTO messages (session, number, record)
+             SELECT id, ?2, ?3 FROM sessions WHERE id = ?1
+             ON CONFLICT (session, number) DO NOTHING",
+            (session.as_str(), int(*number), json(message)?),
+        ),
+        Write::PutJob(job) => put_job(db, job),
+        Write::RemoveJob(job) => run(db, "DELETE FROM jobs WHERE id = ?1", [job.as_str()]),
+        Write::Acknowledge(job) => run(
+            db,
+            "UPDATE jobs SET phase = 'heard' WHERE id = ?1 AND phase = 'unread'",
+            [job.as_str()],
+        ),
+        Write::PutWake(wake) => run(
+            db,
+            "REPLACE INTO wakes (id, session, cwd, due_ms, record) VALUES (?1, ?2, ?3, ?4, ?5)",
+            params![
+                wake.id.as_str(),
+                wake.session.as_str(),
+                wake.cwd.to_str(),
+                int(wake.due_ms),
+                json(wake)?,
+            ],
+        ),
+        Write::RemoveWake(wake) => run(db, "DELETE FROM wakes WHERE id = ?1", [wake.as_str()]),
+        _ => bail!("this version of scopetree-sqlite does not know a write that the host made"),
+    }?;
+    Ok(())
+}
+
+fn put_job(db: &Connection, job: &JobRecord) -> anyhow::Result<usize> {
+    let phase = match job.status.state.has_ended() {
+        false => "running",
+        true if job.acknowledged => "heard",
+        true => "unread",
+    };
+    run(
+        db,
+        "INSERT INTO jobs (id, session, phase, keeps_session, ended_ms, file_bytes, record)
+         SELECT ?1, id, ?3, ?4, ?5, ?6, ?7 FROM sessions WHERE id = ?2
+         ON CONFLICT (id) DO UPDATE
+         SET phase = ?3, keeps_session = ?4, ended_ms = ?5, file_bytes = ?6, record = ?7
+         WHERE phase = 'running'",
+        params![
+            job.status.job.as_str(),
+            job.session.as_str(),
+            phase,
+            job.keeps_session(),
+            int(job.started_ms.saturating_add(job.status.duration_ms)),
+            int(job.file_bytes),
+            json(job)?,
+        ],
+    )
+}
+
+pub(crate) fn claim(
+    db: &Connection,
+    hosts: &Hosts,
+    id: &SessionId,
+    host: &HostId,
+) -> anyhow::Result<Claim> {
+    let Some(mut session) = read::session(db, hosts, id)? else { return Ok(Claim::Unknown) };
+    if let Some(other) = session.owner.replace(host.clone()).filter(|owner| owner != host) {
+        return Ok(Claim::HeldBy(other));
+    }
+    run(db, "UPDATE sessions SET owner = ?2 WHERE id = ?1", (id.as_str(), host.as_str()))?;
+    Ok(Claim::Granted(session))
+}

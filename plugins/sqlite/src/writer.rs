@@ -1,0 +1,187 @@
+//! The one connection that writes. Changes that arrive while it is at work share its next
+//! transaction, and are applied in the order of their arrival.
+//!
+//! It borrows a thread from tokio's blocking pool only while there is work. So an idle store has
+//! no thread, and a paused clock stands still during a commit.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+
+use anyhow::{Context, anyhow, ensure};
+use rusqlite::Connection;
+use rusqlite::config::DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
+
+use crate::error::is_damage;
+use crate::open::FORMAT;
+
+/// Further callers wait for room.
+const QUEUED_CHANGES: usize = 4096;
+const CHANGES_IN_A_GROUP: usize = 512;
+
+pub(crate) struct Writer {
+    connection: Mutex<Connection>,
+    queue: Mutex<Queue>,
+    room: Arc<Semaphore>,
+    /// Once the file is found damaged, nothing more is written to it.
+    damage: OnceLock<String>,
+}
+
+#[derive(Default)]
+struct Queue {
+    changes: VecDeque<Box<dyn Change>>,
+    is_served: bool,
+}
+
+trait Change: Send {
+    /// Runs again if its transaction is rolled back for another change's sake.
+    fn apply(&mut self, connection: &Connection) -> anyhow::Result<()>;
+    fn finish(self: Box<Self>, committed: anyhow::Result<()>);
+}
+
+struct Request<F, T> {
+    change: F,
+    value: Option<T>,
+    reply: oneshot::Sender<anyhow::Result<T>>,
+    _room: OwnedSemaphorePermit,
+}
+
+impl<F: FnMut(&Connection) -> anyhow::Result<T> + Send, T: Send> Change for Request<F, T> {
+    fn apply(&mut self, connection: &Connection) -> anyhow::Result<()> {
+        self.value = Some((self.change)(connection)?);
+        Ok(())
+    }
+
+    fn finish(self: Box<Self>, committed: anyhow::Result<()>) {
+        let value = self.value.context("the change was not applied");
+        let _ = self.reply.send(committed.and(value));
+    }
+}
+
+impl Writer {
+    pub(crate) fn new(connection: Connection) -> Arc<Self> {
+        let (connection, room) = (Mutex::new(connection), Semaphore::new(QUEUED_CHANGES).into());
+        Arc::new(Self { connection, queue: Mutex::default(), room, damage: OnceLock::new() })
+    }
+
+    /// Applies `change` in a transaction. Once queued, it runs although this future is dropped.
+    pub(crate) async fn transact<T: Send + 'static>(
+        self: &Arc<Self>,
+        change: impl FnMut(&Connection) -> anyhow::Result<T> + Send + 'static,
+    ) -> anyhow::Result<T> {
+        let room = self.room.clone().acquire_owned().await?;
+        let (reply, replied) = oneshot::channel();
+        let was_served = {
+            let mut queue = lock(&self.queue);
+            queue.changes.push_back(Box::new(Request { change, value: None, reply, _room: room }));
+            std::mem::replace(&mut queue.is_served, true)
+        };
+        if !was_served {
+            let shift = Shift { writer: self.clone(), finished: false };
+            tokio::task::spawn_blocking(move || shift.serve());
+        }
+        replied.await.context("the store's writer was stopped")?
+    }
+
+    /// Syncs the log, and copies it into the database as far as readers allow. It blocks.
+    pub(crate) fn checkpoint(&self) -> anyhow::Result<()> {
+        if self.damage.get().is_none() {
+            lock(&self.connection).execute_batch("PRAGMA wal_checkpoint(PASSIVE)")?;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn note_damage(&self, error: &anyhow::Error) {
+        if error.downcast_ref().is_some_and(is_damage) {
+            let _ = self.damage.set(format!("{error:#}"));
+        }
+    }
+
+    fn commit_group(&self, connection: &Connection, mut group: Vec<Box<dyn Change>>) {
+        let applied = self
+            .begin(connection)
+            .map(|()| group.iter_mut().try_for_each(|change| change.apply(connection)));
+        let committed = match applied {
+            Ok(Ok(())) => execute(connection, "COMMIT"),
+            // One change must not fail its neighbours.
+            Ok(Err(error)) if group.len() > 1 => {
+                self.note_damage(&error);
+                roll_back(connection);
+                return group.into_iter().for_each(|one| self.commit_group(connection, vec![one]));
+            }
+            Ok(Err(error)) | Err(error) => Err(error),
+        };
+        if let Err(error) = &committed {
+            self.note_damage(error);
+            roll_back(connection);
+        }
+        for change in group {
+            change.finish(committed.as_ref().copied().map_err(|error| anyhow!("{error:#}")));
+        }
+    }
+
+    fn begin(&self, connection: &Connection) -> anyhow::Result<()> {
+        if let Some(damage) = self.damage.get() {
+            return Err(anyhow!("it is damaged, and is no longer written to: {damage}"));
+        }
+        execute(connection, "BEGIN IMMEDIATE")?;
+        let format: i64 =
+            connection.prepare_cached("PRAGMA user_version")?.query_row([], |row| row.get(0))?;
+        ensure!(format == FORMAT, "a newer version of scopetree has changed it to format {format}");
+        Ok(())
+    }
+}
+
+impl Drop for Writer {
+    fn drop(&mut self) {
+        let keep_log = self.damage.get().is_some();
+        let _ = lock(&self.connection).set_db_config(SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, keep_log);
+    }
+}
+
+/// One thread's turn at serving the queue.
+struct Shift {
+    writer: Arc<Writer>,
+    finished: bool,
+}
+
+impl Shift {
+    fn serve(mut self) {
+        while !self.finished {
+            let group: Vec<_> = {
+                let mut queue = lock(&self.writer.queue);
+                let count = queue.changes.len().min(CHANGES_IN_A_GROUP);
+                (queue.is_served, self.finished) = (count > 0, count == 0);
+                queue.changes.drain(..count).collect()
+            };
+            if !group.is_empty() {
+                self.writer.commit_group(&lock(&self.writer.connection), group);
+            }
+        }
+    }
+}
+
+/// A runtime that shuts down drops a shift unserved. Its callers get an error, and the store still
+/// works from another runtime.
+impl Drop for Shift {
+    fn drop(&mut self) {
+        if !self.finished {
+            roll_back(&lock(&self.writer.connection));
+            let _unserved = std::mem::take(&mut *lock(&self.writer.queue));
+        }
+    }
+}
+
+fn execute(connection: &Connection, sql: &str) -> anyhow::Result<()> {
+    connection.prepare_cached(sql)?.execute([])?;
+    Ok(())
+}
+
+/// Fails only if there is no transaction, as after some errors.
+fn roll_back(connection: &Connection) {
+    let _ = execute(connection, "ROLLBACK");
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
