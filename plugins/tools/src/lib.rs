@@ -1,7 +1,13 @@
 //! Shell, job, subagent, permission, audit and wake plugins for scopetree.
 
+mod audit;
 mod jobs;
+mod permissions;
 mod shell;
+mod subagent;
 
+pub use audit::Audit;
 pub use jobs::{JobReport, Jobs};
+pub use permissions::Permissions;
 pub use shell::{Shell, ShellArguments, ShellStdin};
+pub use subagent::Subagents;

@@ -1,0 +1,73 @@
+//! A host with one location, whose plugins follow the config file.
+
+use std::path::PathBuf;
+
+use scopetree::Scope;
+use scopetree_host::{Host, Location, Rebuild, SessionId};
+
+use crate::config::{self, ConfigFile, Plugins, Settings};
+use crate::context::Context;
+use crate::exit::Failure;
+
+/// What a subcommand adds to the common flags.
+#[derive(Debug, Default)]
+pub(crate) struct Setup {
+    /// Tools that need no approval. The config's `deny` still holds.
+    pub(crate) allow: Vec<String>,
+    /// Without `--cwd`, work in this stored session's directory.
+    pub(crate) resume: Option<SessionId>,
+}
+
+impl Setup {
+    /// For a caller that is trusted, or has permission checks of its own.
+    pub(crate) fn allow_all() -> Self {
+        Self { allow: vec!["all".into()], ..Self::default() }
+    }
+}
+
+pub(crate) struct App {
+    pub(crate) host: Host,
+    pub(crate) location: Location,
+    /// As the config file was at the start.
+    pub(crate) settings: Settings,
+    pub(crate) plugins: Plugins,
+    pub(crate) first_activation: Rebuild,
+    watcher: Scope,
+}
+
+impl App {
+    /// Reads the config, opens the host, activates the plugins and starts to watch the config.
+    pub(crate) async fn open(context: &Context, setup: Setup) -> Result<Self, Failure> {
+        context.signals.or_stop(Self::start(context, setup)).await?
+    }
+
+    async fn start(context: &Context, setup: Setup) -> Result<Self, Failure> {
+        let file = ConfigFile::find(context.common.config.as_deref(), setup.allow)?;
+        let (text, config) = file.load().await?;
+        let host = context.open_host().await?;
+        let cwd = match (&context.common.cwd, &setup.resume) {
+            (Some(cwd), _) => cwd.clone(),
+            (None, Some(session)) => directory_of(context, &host, session).await?,
+            (None, None) => ".".into(),
+        };
+        let location = host.location(cwd)?;
+        let plugins = Plugins::new(location.clone());
+        let first_activation = plugins.apply(config.plugins).await?;
+
+        let (watcher, watched) = (context.scope.child("config"), plugins.clone());
+        watcher.fork("watch", async move |_| config::watch(file, text, watched).await);
+        Ok(Self { host, location, settings: config.settings, plugins, first_activation, watcher })
+    }
+
+    /// Stops everything, and waits until no process is left and every ending is stored.
+    pub(crate) async fn close(&self) -> Result<(), Failure> {
+        self.watcher.request_close();
+        Ok(self.host.close().await?)
+    }
+}
+
+async fn directory_of(context: &Context, host: &Host, id: &SessionId) -> Result<PathBuf, Failure> {
+    let state = context.state_dir()?;
+    let unknown = || Failure::usage(format!("there is no session {id} in {}", state.display()));
+    Ok(host.store().session(id).await?.ok_or_else(unknown)?.cwd)
+}

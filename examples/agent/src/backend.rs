@@ -1,0 +1,86 @@
+//! What answers the prompt: a script, a model, or Claude Code.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use clap::{ArgGroup, Args};
+use scopetree_host::{Agent, Backend};
+
+use crate::app::App;
+use crate::exit::Failure;
+use crate::script::{Script, ScriptModel};
+
+#[derive(Debug, Args)]
+#[command(next_help_heading = "Backend (choose one)")]
+#[command(group(ArgGroup::new("backend").required(true).args(["script", "model", "claude"])))]
+pub(crate) struct BackendArgs {
+    /// A scripted model, which needs no key. Its tools and jobs are real
+    #[arg(long, value_name = "FILE")]
+    script: Option<PathBuf>,
+    /// A provider's model, such as anthropic::NAME or openai::NAME
+    #[arg(long, value_name = "PROVIDER::NAME")]
+    model: Option<String>,
+    /// Where --model is served, such as http://127.0.0.1:8080/v1/
+    #[arg(long, value_name = "URL", conflicts_with_all = ["script", "claude"])]
+    base_url: Option<String>,
+    /// Claude Code's program
+    #[arg(long, value_name = "PATH")]
+    claude: Option<PathBuf>,
+    /// Arguments for the --claude program
+    #[arg(last = true, value_name = "CLAUDE_ARGS", conflicts_with_all = ["script", "model"])]
+    claude_args: Vec<OsString>,
+}
+
+/// A backend whose flags, files and keys have been checked. Nothing has started yet.
+pub(crate) enum Choice {
+    Script(Script),
+    Ready(Arc<dyn Backend>),
+}
+
+impl BackendArgs {
+    pub(crate) async fn choose(&self) -> Result<Choice, Failure> {
+        if let Some(path) = &self.script {
+            return Ok(Choice::Script(Script::load(path).await?));
+        }
+        let backend = match (&self.model, &self.claude) {
+            (Some(model), _) => self.model(model)?,
+            (_, Some(program)) => self.claude(program)?,
+            (None, None) => return Err(Failure::usage("pass --script, --model or --claude")),
+        };
+        Ok(Choice::Ready(backend))
+    }
+
+    fn model(&self, _model: &str) -> Result<Arc<dyn Backend>, Failure> {
+        let _ = &self.base_url;
+        Err(Failure::usage("--model is not available in this build"))
+    }
+
+    fn claude(&self, _program: &std::path::Path) -> Result<Arc<dyn Backend>, Failure> {
+        let _ = &self.claude_args;
+        Err(Failure::usage("--claude is not available in this build"))
+    }
+}
+
+impl Choice {
+    /// Whether its calls need no approval, since the user wrote each of them.
+    pub(crate) fn is_trusted(&self) -> bool {
+        matches!(self, Self::Script(_))
+    }
+
+    pub(crate) fn default_prompt(&self) -> Option<&str> {
+        match self {
+            Self::Script(script) => script.prompt(),
+            Self::Ready(_) => None,
+        }
+    }
+
+    pub(crate) fn into_backend(self, app: &App) -> Arc<dyn Backend> {
+        match self {
+            Self::Script(script) => {
+                Arc::new(Agent::new(ScriptModel::new(script, app.plugins.clone())))
+            }
+            Self::Ready(backend) => backend,
+        }
+    }
+}

@@ -1,0 +1,258 @@
+//! A query as people read it.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use anstyle::{AnsiColor, Style};
+use scopetree_host::{Event, HoldInfo, JobState, JobStatus, Notice, Outcome, Rebuild, Released};
+use scopetree_host::{Session, SessionId};
+use serde::Deserialize;
+use serde_json::Value;
+use unicode_width::UnicodeWidthStr;
+
+use crate::console;
+use crate::text::{brief, clip, one_line, printable};
+
+const PLAIN: Style = Style::new();
+const QUIET: Style = Style::new().dimmed();
+const CALL: Style = AnsiColor::Cyan.on_default();
+const GOOD: Style = AnsiColor::Green.on_default();
+const BAD: Style = AnsiColor::Red.on_default();
+const WAITING: Style = AnsiColor::Yellow.on_default();
+
+/// For a file or a pipe.
+const DEFAULT_COLUMNS: usize = 160;
+/// The arguments that say the most about a call, ours and Claude Code's.
+const TELLING: &[&str] = &["command", "prompt", "job", "jobs", "file_path", "pattern", "url"];
+
+/// Turns events into text. A subagent's calls and notices are indented, and its words left out:
+/// they come back as its answer.
+pub(super) struct View {
+    session: SessionId,
+    out: String,
+    mid_line: bool,
+    /// Whether the answer that is now last has been streamed.
+    answer_shown: bool,
+    /// What the live line last named, for the result to say what was cut off.
+    labels: HashMap<String, String>,
+    /// A hold has begun that output without a live line has yet to mention.
+    newly_held: bool,
+}
+
+impl View {
+    pub(super) fn new(session: SessionId) -> Self {
+        let (out, labels) = Default::default();
+        Self { session, out, labels, mid_line: false, answer_shown: false, newly_held: false }
+    }
+
+    pub(super) fn render(&mut self, event: &Event) -> String {
+        match event {
+            Event::Started { session, .. } => {
+                self.line(None, QUIET, "", &format!("session {session}"))
+            }
+            Event::Text { session, text, .. } if *session == self.session => self.stream(text),
+            Event::ToolCall { session, tool, input, .. } => {
+                self.line(Some(session), CALL, &format!("→ {}", one_line(tool, 64)), &gist(input));
+            }
+            Event::ToolResult { session, tool, output, is_error, .. } => {
+                self.tool_result(session, tool, output, *is_error);
+            }
+            Event::Notice(notice) => self.notice(notice),
+            Event::Woken { session, text, .. } => self.line(Some(session), WAITING, "● wake", text),
+            Event::Held { .. } => {
+                self.end_line();
+                self.newly_held = true;
+            }
+            Event::Plugins(rebuild) => self.plugins(rebuild),
+            Event::Warning { message, .. } => tracing::warn!("{message}"),
+            Event::Result(outcome) => self.result(outcome),
+            _ => {}
+        }
+        std::mem::take(&mut self.out)
+    }
+
+    /// What holds the answer. Where a line cannot be redrawn, it is added to `text` once a hold.
+    pub(super) fn live_line(&mut self, session: &Session, text: &mut String) -> Option<String> {
+        let newly_held = std::mem::take(&mut self.newly_held);
+        let hold = session.hold()?;
+        if !hold.tasks.is_empty() {
+            self.labels = hold.tasks.iter().map(|t| (t.id.to_string(), t.label.clone())).collect();
+        }
+        let Some(columns) = console::columns() else {
+            if newly_held && !self.mid_line {
+                *text += &(hold_line(&hold, DEFAULT_COLUMNS) + "\n");
+            }
+            return None;
+        };
+        // The last column would wrap on some terminals.
+        Some(paint(WAITING, &hold_line(&hold, columns.saturating_sub(1))))
+    }
+
+    fn stream(&mut self, text: &str) {
+        let text = printable(text);
+        if let Some(last) = text.chars().next_back() {
+            (self.mid_line, self.answer_shown) = (last != '\n', true);
+            self.out += &text;
+        }
+    }
+
+    fn end_line(&mut self) {
+        if std::mem::take(&mut self.mid_line) {
+            self.out.push('\n');
+        }
+    }
+
+    /// One line that fits: a `head` in `style`, and as much `detail` as there is room for.
+    fn line(&mut self, session: Option<&SessionId>, style: Style, head: &str, detail: &str) {
+        self.end_line();
+        let columns = console::columns().unwrap_or(DEFAULT_COLUMNS);
+        let indent = if session.is_some_and(|id| *id != self.session) { "  │ " } else { "" };
+        let head = clip(&format!("{indent}{}", printable(head)), columns);
+        let gap = if head.is_empty() { "" } else { " " };
+        let detail = one_line(detail, columns.saturating_sub(head.width() + gap.len()));
+        let gap = if detail.is_empty() { "" } else { gap };
+        let detail = paint(if head.is_empty() || style == QUIET { QUIET } else { PLAIN }, &detail);
+        self.out += &format!("{}{gap}{detail}\n", paint(style, &head));
+    }
+
+    fn tool_result(&mut self, session: &SessionId, tool: &str, output: &Value, is_error: bool) {
+        self.answer_shown &= *session != self.session;
+        let (head, text) = (format!("← {}", one_line(tool, 64)), output["text"].as_str());
+        if is_error {
+            let why = output["error"]["message"].as_str().or(text);
+            let why = why.map_or_else(|| output.to_string(), str::to_owned);
+            return self.line(Some(session), BAD, &format!("{head} failed:"), &why);
+        }
+        let detail = match (JobStatus::deserialize(output), text) {
+            (Ok(status), text) => summary(&status, text.unwrap_or_default()),
+            (_, Some(text)) => text.to_owned(),
+            _ => match output["jobs"].as_array() {
+                Some(jobs) => {
+                    let statuses = jobs.iter().filter_map(|job| JobStatus::deserialize(job).ok());
+                    let states = statuses.map(|status| format!("{} {}", status.job, status.state));
+                    states.collect::<Vec<_>>().join(", ")
+                }
+                None => gist(output),
+            },
+        };
+        self.line(Some(session), QUIET, &head, &detail);
+    }
+
+    fn notice(&mut self, Notice { session, status, text, .. }: &Notice) {
+        let (style, mark) = match status.state {
+            JobState::Completed => (GOOD, "✓"),
+            JobState::Stopped => (WAITING, "■"),
+            _ => (BAD, "✗"),
+        };
+        let columns = console::columns().unwrap_or(DEFAULT_COLUMNS);
+        let head = format!("{mark} {}", one_line(&status.label, columns / 3));
+        self.line(Some(session), style, &head, &ending(status, text));
+    }
+
+    fn plugins(&mut self, rebuild: &Rebuild) {
+        let Rebuild { kept, closed, started, failed, .. } = rebuild;
+        let first = kept.is_empty() && closed.is_empty();
+        if failed.is_empty() && (first || closed.is_empty() && started.is_empty()) {
+            return;
+        }
+        let (restarted, started): (Vec<_>, Vec<_>) =
+            started.iter().cloned().partition(|id| closed.contains(id));
+        let closed = closed.iter().filter(|id| !restarted.contains(id)).cloned().collect();
+        let groups = [
+            ("failed", failed),
+            ("restarted", &restarted),
+            ("started", &started),
+            ("closed", &closed),
+            ("kept", kept),
+        ];
+        let groups = groups.iter().filter(|(_, ids)| !ids.is_empty());
+        let groups: Vec<_> =
+            groups.map(|(verb, ids)| format!("{verb} {}", ids.join(", "))).collect();
+        let style = if failed.is_empty() { CALL } else { BAD };
+        self.line(None, style, "↻ plugins", &groups.join("; "));
+    }
+
+    fn result(&mut self, outcome: &Outcome) {
+        if !outcome.is_error && !self.answer_shown {
+            self.end_line();
+            self.stream(&outcome.text);
+        }
+        self.end_line();
+        let why = match outcome.released {
+            Released::Settled => None,
+            Released::Ceiling => Some("the ceiling ran out, so this answer may be stale"),
+            Released::DrainGrace => Some("no turn followed the tasks, so this answer may be stale"),
+            Released::Interrupted => Some("interrupted"),
+            _ if outcome.is_error => None,
+            _ => Some("the backend ended early, so this answer may be stale"),
+        };
+        // This must be read, so it may wrap.
+        self.out.extend(why.map(|why| paint(WAITING, &format!("! {why}")) + "\n"));
+        for job in &outcome.abandoned {
+            let label = self.labels.get(job.as_str()).cloned().unwrap_or_default();
+            self.line(None, WAITING, &format!("  without {}", one_line(job.as_str(), 64)), &label);
+        }
+        let usage = outcome.usage;
+        if usage.input_tokens > 0 || usage.output_tokens > 0 {
+            let cost = usage.cost_usd.map(|cost| format!(", ${cost:.4}")).unwrap_or_default();
+            let cost =
+                format!("{} tokens in, {} out{cost}", usage.input_tokens, usage.output_tokens);
+            self.line(None, QUIET, "", &cost);
+        }
+    }
+}
+
+fn paint(style: Style, text: &str) -> String {
+    let style = if text.is_empty() { PLAIN } else { console::style_for(&std::io::stdout(), style) };
+    format!("{style}{text}{style:#}")
+}
+
+/// The time left is kept even when the labels do not fit.
+fn hold_line(hold: &HoldInfo, columns: usize) -> String {
+    let left = match hold.ceiling_left_ms.map(|ms| ms.div_ceil(1000)) {
+        Some(seconds @ ..60) => format!(" ({seconds}s left)"),
+        Some(seconds) => format!(" ({} left)", brief(Duration::from_secs(seconds))),
+        None => " (no ceiling)".to_owned(),
+    };
+    let room = columns.saturating_sub(left.width());
+    let awaited = match &hold.tasks[..] {
+        [] => "the next turn".to_owned(),
+        [task] => one_line(&task.label, room),
+        tasks => {
+            let share = (room.saturating_sub(22) / tasks.len()).saturating_sub(2).max(16);
+            let labels: Vec<_> = tasks.iter().map(|task| one_line(&task.label, share)).collect();
+            format!("{} jobs: {}", tasks.len(), labels.join("; "))
+        }
+    };
+    clip(&(clip(&format!("⋯ waiting for {awaited}"), room) + &left), columns)
+}
+
+fn gist(input: &Value) -> String {
+    match TELLING.iter().find_map(|key| input.get(key)).unwrap_or(input) {
+        Value::String(text) => text.clone(),
+        Value::Object(fields) if fields.is_empty() => String::new(),
+        other => other.to_string(),
+    }
+}
+
+fn summary(status: &JobStatus, text: &str) -> String {
+    match status.state {
+        JobState::Running => format!("{} is running{}", status.job, last_words(text)),
+        _ => ending(status, text),
+    }
+}
+
+fn ending(status: &JobStatus, text: &str) -> String {
+    let how = match (status.exit_code, status.signal, &status.reason) {
+        (Some(code @ 1..), ..) => format!(" with exit code {code}"),
+        (_, Some(signal), _) => format!(" by signal {signal}"),
+        (_, _, Some(reason)) => format!(" ({reason})"),
+        _ => String::new(),
+    };
+    let took = brief(Duration::from_millis(status.duration_ms));
+    format!("{}{how} after {took}{}", status.state, last_words(text))
+}
+
+fn last_words(text: &str) -> String {
+    text.trim_end().lines().next_back().map(|line| format!(": {line}")).unwrap_or_default()
+}

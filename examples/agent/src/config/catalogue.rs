@@ -1,0 +1,24 @@
+//! The plugins that a config can name.
+
+use scopetree_host::PluginEntry;
+use scopetree_tools::{Audit, Jobs, Shell, Subagents};
+
+use super::entry::Entry;
+use crate::toml_file::Problem;
+
+type Build = fn(&Entry<'_>) -> Result<PluginEntry, Problem>;
+
+/// `permissions` is not here: it is always first, and the flags add to it.
+pub(super) const CATALOGUE: &[(&str, Build)] = &[
+    ("audit", audit),
+    ("jobs", |entry| entry.plugin::<Jobs>()),
+    ("shell", |entry| entry.plugin::<Shell>()),
+    ("subagent", |entry| entry.plugin::<Subagents>()),
+];
+
+/// What follows `permissions` when the config has no list.
+pub(super) const DEFAULTS: &[&str] = &["shell", "jobs", "subagent"];
+
+fn audit(entry: &Entry<'_>) -> Result<PluginEntry, Problem> {
+    Ok(Audit::new(entry.path(entry.options::<Audit>()?.path())).into())
+}

@@ -1,0 +1,70 @@
+//! The list of plugins that is in force.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use scopetree_host::{Error, Location, PluginEntry, Rebuild};
+use scopetree_tools::Permissions;
+use tokio::sync::Mutex;
+
+#[derive(Default)]
+pub(crate) struct PluginList {
+    /// Also the first of `listed`.
+    pub(super) permissions: Permissions,
+    pub(super) listed: Vec<Listed>,
+}
+
+pub(super) struct Listed {
+    pub(super) plugin: PluginEntry,
+    pub(super) revision: String,
+}
+
+/// Changes a location's plugins, for the config file and for a script.
+#[derive(Clone)]
+pub(crate) struct Plugins {
+    location: Location,
+    state: Arc<Mutex<State>>,
+}
+
+#[derive(Default)]
+struct State {
+    list: PluginList,
+    /// Part of each revision, so that a later edit of the config undoes no restart.
+    restarts: HashMap<String, u64>,
+}
+
+impl Plugins {
+    pub(crate) fn new(location: Location) -> Self {
+        Self { location, state: Arc::default() }
+    }
+
+    pub(crate) async fn apply(&self, list: PluginList) -> Result<Rebuild, Error> {
+        let mut state = self.state.lock().await;
+        state.list = list;
+        self.activate(&state).await
+    }
+
+    /// Gives a plugin a new revision, which restarts it and those after it.
+    pub(crate) async fn restart_from(&self, id: &str) -> Result<Rebuild, Error> {
+        let mut state = self.state.lock().await;
+        if state.list.listed.iter().all(|listed| listed.plugin.id() != id) {
+            return Err(Error::invalid(format!("plugin `{id}` is not in the config's list")));
+        }
+        *state.restarts.entry(id.into()).or_default() += 1;
+        self.activate(&state).await
+    }
+
+    /// Whether the flags or the config allow `tool` by name.
+    pub(crate) async fn allows(&self, tool: &str) -> bool {
+        self.state.lock().await.list.permissions.allows(tool)
+    }
+
+    async fn activate(&self, state: &State) -> Result<Rebuild, Error> {
+        let entry = |Listed { plugin, revision }: &Listed| {
+            let restarts = state.restarts.get(plugin.id()).unwrap_or(&0);
+            plugin.clone().revision(format!("{restarts} {revision}"))
+        };
+        let entries: Vec<_> = state.list.listed.iter().map(entry).collect();
+        self.location.activate(entries).await
+    }
+}

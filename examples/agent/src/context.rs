@@ -1,0 +1,44 @@
+//! What every subcommand is given.
+
+use std::path::PathBuf;
+
+use etcetera::BaseStrategy;
+use scopetree::Scope;
+use scopetree_host::Host;
+
+use crate::cli::Common;
+use crate::exit::Failure;
+use crate::signals::Signals;
+
+pub(crate) struct Context {
+    pub(crate) common: Common,
+    /// Closed when the command returns.
+    pub(crate) scope: Scope,
+    pub(crate) signals: Signals,
+}
+
+impl Context {
+    /// The state directory, as an absolute path. It may not exist yet.
+    pub(crate) fn state_dir(&self) -> Result<PathBuf, Failure> {
+        let default = || {
+            let user = etcetera::choose_base_strategy().ok()?;
+            Some(user.state_dir().unwrap_or_else(|| user.data_dir()).join("scopetree"))
+        };
+        let dir = (self.common.state.clone().or_else(default))
+            .ok_or_else(|| Failure::usage("there is no home directory, so pass --state DIR"))?;
+        std::path::absolute(&dir)
+            .map_err(|error| Failure::usage(format!("bad --state {}: {error}", dir.display())))
+    }
+
+    /// A host on the state directory, with no location yet. It closes with the command.
+    pub(crate) async fn open_host(&self) -> Result<Host, Failure> {
+        let dir = self.state_dir()?;
+        let mut private = std::fs::DirBuilder::new();
+        #[cfg(unix)]
+        std::os::unix::fs::DirBuilderExt::mode(&mut private, 0o700);
+        private.recursive(true).create(&dir).map_err(|error| {
+            Failure::usage(format!("cannot use {} as the state directory: {error}", dir.display()))
+        })?;
+        Ok(Host::builder().parent(&self.scope).state_dir(dir).build().await?)
+    }
+}

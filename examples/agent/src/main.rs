@@ -1,0 +1,5 @@
+//! The reference agent.
+
+fn main() -> std::process::ExitCode {
+    scopetree_agent::main()
+}

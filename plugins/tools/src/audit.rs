@@ -1,0 +1,126 @@
+use std::fs::{File, OpenOptions};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::Context;
+use scopetree_host::{Activation, Decision, Plugin, ToolCall, ToolResult, ToolUse, async_trait};
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+/// The `audit` plugin: appends every tool call to a JSON Lines file, which only its owner can read.
+///
+/// A line has `time`, `session`, `call`, `tool` and `input`. It is written before the tool runs, so
+/// a crash hides no call, and a call that cannot be recorded is refused. For the same reason the
+/// plugin is a guard. A call that an earlier plugin refuses is recorded too, with its `error`.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Audit {
+    path: PathBuf,
+}
+
+impl Audit {
+    /// Appends to `path`, which is made if need be. A relative one starts at the location.
+    pub fn new(path: impl Into<PathBuf>) -> Self {
+        Self { path: path.into() }
+    }
+
+    /// The file, as it was given.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+}
+
+#[async_trait]
+impl Plugin for Audit {
+    fn id(&self) -> &str {
+        "audit"
+    }
+
+    fn is_guard(&self) -> bool {
+        true
+    }
+
+    async fn activate(&self, plugin: Activation) -> anyhow::Result<()> {
+        let log = Log(plugin.location().cwd().join(&self.path).into());
+        log.append(String::new()).await?;
+        let late = log.clone();
+        plugin.before_call(async move |call: ToolCall, request: ToolUse| {
+            if !Recorded::has(&call) {
+                log.append(line(&call, &request, None)).await?;
+                Recorded::mark(&call);
+            }
+            Ok(Decision::Allow)
+        })?;
+        plugin.after_call(async move |call: ToolCall, request: ToolUse, result: ToolResult| {
+            if Recorded::unmark(&call) {
+                return Ok(());
+            }
+            late.append(line(&call, &request, Some(&result))).await
+        })?;
+        Ok(())
+    }
+}
+
+/// A session's calls that have their line and have not ended. A call may span a rebuild.
+#[derive(Default)]
+struct Recorded(std::sync::Mutex<std::collections::HashSet<String>>);
+
+impl Recorded {
+    fn with<T>(
+        call: &ToolCall,
+        act: impl FnOnce(&mut std::collections::HashSet<String>) -> T,
+    ) -> T {
+        let recorded = call.session().extension::<Self>();
+        act(&mut recorded.0.lock().unwrap_or_else(|poison| poison.into_inner()))
+    }
+
+    fn has(call: &ToolCall) -> bool {
+        Self::with(call, |calls| calls.contains(call.id()))
+    }
+
+    fn mark(call: &ToolCall) {
+        Self::with(call, |calls| calls.insert(call.id().into()));
+    }
+
+    fn unmark(call: &ToolCall) -> bool {
+        Self::with(call, |calls| calls.remove(call.id()))
+    }
+}
+
+fn line(call: &ToolCall, request: &ToolUse, result: Option<&ToolResult>) -> String {
+    let mut line = json!({
+        "time": jiff::Timestamp::now(),
+        "session": call.session().id(),
+        "call": request.id,
+        "tool": request.tool,
+        "input": request.input,
+    });
+    if let Some(result) = result.filter(|result| result.is_error) {
+        line["error"] = result.output["error"].clone();
+    }
+    format!("{line}\n")
+}
+
+/// Opened for each line, so that the file can be rotated.
+#[derive(Clone)]
+struct Log(Arc<Path>);
+
+impl Log {
+    async fn append(&self, line: String) -> anyhow::Result<()> {
+        let log = self.clone();
+        // One write, so that the lines of parallel calls and other hosts do not mix.
+        let written = tokio::task::spawn_blocking(move || log.open()?.write_all(line.as_bytes()));
+        written.await?.with_context(|| format!("cannot write to {}", self.0.display()))
+    }
+
+    fn open(&self) -> io::Result<File> {
+        if let Some(dir) = self.0.parent() {
+            std::fs::create_dir_all(dir)?;
+        }
+        let mut options = OpenOptions::new();
+        #[cfg(unix)]
+        std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
+        options.create(true).append(true).open(&self.0)
+    }
+}

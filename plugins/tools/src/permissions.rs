@@ -1,0 +1,86 @@
+use scopetree_host::{Activation, Decision, Plugin, ToolUse, async_trait};
+use serde::{Deserialize, Serialize};
+
+/// Tools that start no program of their own, and touch only the session's own jobs.
+const HARMLESS: &[&str] = &["job_list", "job_output", "job_stop", "job_wait", "subagent"];
+
+/// The `permissions` plugin: a guard that decides, by a tool's name, whether it may be called.
+///
+/// A denied tool is refused and an allowed one runs. Of the rest, the tools that only read, wait
+/// for or stop the session's jobs run, and so does `subagent`, whose own calls are checked in turn.
+/// Any other, known or not, goes to the session's approver, and is refused if there is none.
+///
+/// A rule is a tool's name, the start of one followed by `*`, or `all`. Letter case matters.
+///
+/// ```
+/// let permissions = scopetree_tools::Permissions::new().allow(["job_*"]).deny(["job_input"]);
+/// assert!(permissions.allows("job_stop"));
+/// assert!(!permissions.allows("job_input"));
+/// ```
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[must_use]
+pub struct Permissions {
+    allow: Vec<String>,
+    deny: Vec<String>,
+}
+
+impl Permissions {
+    /// No rules.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds rules for tools that run without asking.
+    pub fn allow(mut self, rules: impl IntoIterator<Item: Into<String>>) -> Self {
+        self.allow.extend(rules.into_iter().map(Into::into));
+        self
+    }
+
+    /// Adds rules for tools that never run, whatever allows them.
+    pub fn deny(mut self, rules: impl IntoIterator<Item: Into<String>>) -> Self {
+        self.deny.extend(rules.into_iter().map(Into::into));
+        self
+    }
+
+    /// Whether a rule allows `tool` and none denies it: for an approver that is asked anyway,
+    /// as it is about a backend's own tools.
+    pub fn allows(&self, tool: &str) -> bool {
+        covers(&self.allow, tool) && !covers(&self.deny, tool)
+    }
+
+    fn decide(&self, tool: &str) -> Decision {
+        if covers(&self.deny, tool) {
+            Decision::Deny(format!("the user has denied the tool `{tool}`"))
+        } else if covers(&self.allow, tool) || HARMLESS.contains(&tool) {
+            Decision::Allow
+        } else {
+            Decision::Ask(format!("the tool `{tool}` needs the user's permission"))
+        }
+    }
+}
+
+fn covers(rules: &[String], tool: &str) -> bool {
+    // No name has a comma or a space, so a rule that does must mean a list.
+    let mut rules = rules.iter().flat_map(|rule| rule.split([',', ' ', '\t', '\n']));
+    rules.any(|rule| match rule.strip_suffix('*') {
+        Some(start) => tool.starts_with(start),
+        None => rule == "all" || !rule.is_empty() && rule == tool,
+    })
+}
+
+#[async_trait]
+impl Plugin for Permissions {
+    fn id(&self) -> &str {
+        "permissions"
+    }
+
+    fn is_guard(&self) -> bool {
+        true
+    }
+
+    async fn activate(&self, plugin: Activation) -> anyhow::Result<()> {
+        let rules = std::sync::Arc::new(self.clone());
+        Ok(plugin.before_call(async move |_, call: ToolUse| Ok(rules.decide(&call.tool)))?)
+    }
+}
