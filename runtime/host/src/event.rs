@@ -180,7 +180,8 @@ pub struct Outcome {
     pub is_error: bool,
     /// Why the query ended. Anything but `Settled` means that `text` may be stale.
     pub released: Released,
-    /// The tasks whose results the answer lacks.
+    /// The tasks that were still live. All but detached ones were stopped, unless the session was
+    /// only [interrupted](crate::Session::interrupt).
     pub abandoned: Vec<JobId>,
     /// What the query cost, subagents included.
     pub usage: Usage,

@@ -71,6 +71,10 @@ impl Lease {
         &self.generation.registry
     }
 
+    pub(crate) fn has_expired(&self) -> bool {
+        self.generation.expired.is_cancelled()
+    }
+
     /// Runs plugin code, unless a rebuild gives up waiting for it.
     pub(crate) async fn run<T>(&self, code: impl Future<Output = T>) -> Option<T> {
         self.generation

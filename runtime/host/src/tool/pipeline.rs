@@ -233,9 +233,12 @@ async fn after_hooks(
     request: ToolUse,
     result: ToolResult,
 ) {
-    let lease = match call.lease().or(inherited) {
+    let lease = match call.lease().or(inherited).filter(|lease| !lease.has_expired()) {
         Some(lease) => lease,
-        None => call.session().location().lease().await,
+        None => {
+            call.set_lease(None);
+            call.session().location().lease().await
+        }
     };
     let deadline = call.session().host().deadlines.hook;
     for hook in &lease.registry().after {

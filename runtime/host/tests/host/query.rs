@@ -32,7 +32,7 @@ async fn a_task_that_ends_during_the_last_model_call_is_owed_a_turn() {
     let session = test.agent(model).await;
     let hurried = session.query_with("go", ceiling(0)).await.unwrap().outcome().await;
     assert_eq!((&*hurried.text, hurried.released), ("stale", Released::Ceiling));
-    assert_eq!(hurried.abandoned, [session.jobs().await.unwrap()[0].job.clone()]);
+    assert_eq!(notices(&ask(&session).await.0)[0].text, "slept 1", "the result is kept");
     test.close().await;
 }
 

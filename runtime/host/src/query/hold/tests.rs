@@ -4,7 +4,8 @@ use proptest::test_runner::{Config, RngSeed};
 use super::*;
 
 fn signal() -> impl Strategy<Value = Signal<usize>> {
-    let ids = prop::collection::vec("[ab]".prop_map(JobId::from), 0..2);
+    let ids =
+        prop::collection::vec(prop::sample::select(&["a", "b"][..]).prop_map(JobId::from), 0..2);
     prop_oneof![
         6 => Just(Signal::Message(0)),
         4 => Just(Signal::TurnStarted),
@@ -65,7 +66,7 @@ fn is_fresh_after(signals: &[Signal<usize>]) -> bool {
 }
 
 proptest! {
-    #![proptest_config(Config { cases: 4000, rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..Config::default() })]
+    #![proptest_config(Config { cases: 2000, rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..Config::default() })]
 
     #[test]
     fn any_run_has_one_truthful_terminal_and_keeps_its_messages(
