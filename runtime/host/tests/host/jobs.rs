@@ -92,7 +92,7 @@ async fn a_timeout_stops_the_job_and_its_cleanup_comes_before_the_notice() {
     let (test, log) = (TestHost::start(NONE).await, Log::default());
     let cleanup = log.clone();
     let body = async move |scope: scopetree::Scope| {
-        scope.defer(async move |_| Ok(cleanup.push(slept(2).await?)))?;
+        scope.defer(async move |_| cleanup.note(slept(2).await?))?;
         slept(999).await
     };
     test.session().start_job(JobSpec::new("x").timeout(secs(5)), body).await.unwrap();
@@ -140,10 +140,10 @@ async fn a_job_tied_to_its_plugin_stops_before_the_plugins_resources_and_is_anno
     let events = log.clone();
     let pool = PluginEntry::from_fn("pool", async move |plugin: Activation| {
         let (released, owner) = (events.clone(), plugin.clone());
-        plugin.scope().defer(async move |_| Ok(released.push("pool closed")))?;
+        plugin.scope().defer(async move |_| released.note("pool closed"))?;
         plugin.tool(Tool::new("use", "", async move |call, _: NoArguments| {
             let body = async move |scope: scopetree::Scope| {
-                scope.defer(async move |_| Ok(events.push("job ended")))?;
+                scope.defer(async move |_| events.note("job ended"))?;
                 slept(999).await
             };
             call.start_job(JobSpec::new("x").stop_with(&owner), body).await?;

@@ -16,7 +16,7 @@ fn traced(log: &Log, id: &'static str, revision: &'static str) -> PluginEntry {
     let log = log.clone();
     let activate = async move |plugin: Activation| {
         log.push(format!("+{id}{revision}"));
-        plugin.scope().defer(async move |_| Ok(log.push(format!("-{id}{revision}"))))?;
+        plugin.scope().defer(async move |_| log.note(format!("-{id}{revision}")))?;
         plugin.tool(Tool::new(id, "", async move |_, _: NoArguments| Ok(revision)))?;
         match revision {
             "fails" => anyhow::bail!("bad config"),
@@ -171,7 +171,7 @@ async fn an_old_generations_fiber_never_runs_again() {
     let log = Log::default();
     let posts = log.clone();
     let poster = PluginEntry::from_fn("poster", async move |plugin: Activation| {
-        plugin.scope().fork("retry", async move |_| Ok(posts.push(slept(10).await?)));
+        plugin.scope().fork("retry", async move |_| posts.note(slept(10).await?));
         Ok(())
     });
     let test = TestHost::start([poster]).await;

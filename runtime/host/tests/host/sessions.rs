@@ -12,8 +12,8 @@ use crate::support::*;
 fn handles_can_be_shared_between_tasks() {
     fn shared<T: Clone + Send + Sync + 'static>() {}
     fn movable<T: Send + 'static>() {}
-    (shared::<Host>(), shared::<Location>(), shared::<Session>(), shared::<Job>());
-    (movable::<Query>(), movable::<Events>());
+    shared::<(Host, Location, Session, Job)>();
+    movable::<(Query, Events)>();
 }
 
 #[tokio::test(start_paused = true)]

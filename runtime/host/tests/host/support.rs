@@ -31,6 +31,12 @@ impl Log {
         self.0.lock().unwrap().push(entry.into());
     }
 
+    /// `push`, as the whole body of a finalizer or a fiber.
+    pub(crate) fn note(&self, entry: impl Into<String>) -> anyhow::Result<()> {
+        self.push(entry);
+        Ok(())
+    }
+
     pub(crate) fn take(&self) -> Vec<String> {
         std::mem::take(&mut self.0.lock().unwrap())
     }
@@ -126,11 +132,10 @@ pub(crate) async fn ask(session: &Session) -> (Vec<Event>, Outcome) {
 }
 
 pub(crate) fn texts(events: &[Event]) -> Vec<&str> {
-    let text = |event| match event {
-        &Event::Text { ref text, .. } => Some(text.as_str()),
-        _ => None,
-    };
-    events.iter().filter_map(text).collect()
+    events
+        .iter()
+        .filter_map(|event| if let Event::Text { text, .. } = event { Some(&**text) } else { None })
+        .collect()
 }
 
 pub(crate) fn notices(events: &[Event]) -> Vec<&Notice> {
