@@ -1,1 +1,15 @@
-//! Small programs that each teach one part of scopetree.
+//! The programs are in `examples/`. This library only compiles the manual's Rust, as doctests.
+
+macro_rules! manual {
+    ($($name:ident: $path:literal,)*) => {$(
+        #[cfg(doctest)]
+        #[doc = include_str!(concat!("../../../", $path))]
+        mod $name {}
+    )*};
+}
+
+manual! {
+    embedding: "docs/embedding.md",
+    plugins: "docs/plugins.md",
+    processes: "docs/processes.md",
+}
