@@ -159,7 +159,7 @@ pub(super) struct ProcessRunner;
 #[async_trait]
 impl Runner for ProcessRunner {
     async fn output(&self, _: &JobRecord, dir: &Path) -> anyhow::Result<Option<Arc<dyn Output>>> {
-        let output = scopetree_process::Output::open(dir);
+        let output = scopetree_process::Output::open(std::path::absolute(dir)?);
         Ok(output.path().exists().then(|| Arc::new(Log(output)) as _))
     }
 

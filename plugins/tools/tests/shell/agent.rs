@@ -1,9 +1,10 @@
 //! Shell jobs under an agent and its held query.
 
 use scopetree_host::{
-    Agent, ModelReply, SessionOptions,
+    Agent, ModelReply, PluginEntry, SessionOptions,
     testing::{ScriptedModel, last_user_text},
 };
+use scopetree_tools::Subagents;
 
 use crate::support::*;
 
@@ -13,7 +14,7 @@ on_both! {
         let model = ScriptedModel::new()
             .call("shell", json!({ "command": "sleep 300", "background": true, "kind": "service" }))
             .call("shell", json!({ "command": "sleep 300 &" }))
-            .call("shell", json!({ "command": format!("{GATE}; echo o\"\"k; echo fine"), "background": true }))
+            .call("shell", json!({ "command": format!("{GATE}; echo ok; echo fine"), "background": true }))
             .otherwise(move |messages| {
                 std::fs::write(&gate, "").unwrap();
                 ModelReply::text(last_user_text(messages))
@@ -22,5 +23,17 @@ on_both! {
         let outcome = session.query("Go.").await?.outcome().await;
         assert!(outcome.text.contains(r"ok\nfine"), "{}", outcome.text);
         assert_eq!(session.live_jobs().iter().filter(|job| !job.state().has_ended()).count(), 2);
+    }
+
+    async fn what_a_subagent_left_running_ends_with_it(t) {
+        let plugins = [PluginEntry::new(t.shell.clone()), Subagents::default().into()];
+        t.location.activate(plugins).await?;
+        let child = ScriptedModel::new()
+            .call("shell", json!({ "command": "sleep 300 >/dev/null 2>&1 & echo $! >pids" }))
+            .otherwise(|_| ModelReply::text("started"));
+        let model = ScriptedModel::new().on_prompt("Load it.", child);
+        let session = t.location.open(SessionOptions::new().backend(Agent::new(model))).await?;
+        has(&call(&session, "subagent", json!({ "prompt": "Load it." })).await, json!({ "state": "completed" }));
+        assert_gone(&t.written_pids().await);
     }
 }

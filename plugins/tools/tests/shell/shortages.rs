@@ -1,6 +1,9 @@
 //! A host that is short of descriptors, disk or rights.
 
-use std::fs::{self, File};
+use std::{
+    fs::{self, File},
+    path::Path,
+};
 
 use scopetree_host::Host;
 
@@ -47,7 +50,10 @@ async fn with_no_free_descriptors_a_start_is_refused_and_other_jobs_go_on() {
         );
         drop(hoard);
         t.open_gate();
-        assert_eq!(text(&t.wait(&other).await), "fine\n");
+        let reply = t.wait(&other).await;
+        assert_eq!(text(&reply), "fine\n");
+        let logs = Path::new(reply["log_path"].as_str().unwrap()).ancestors().nth(2).unwrap();
+        assert_eq!(fs::read_dir(logs)?.count(), 1, "the refused job left a directory");
         assert_eq!(t.call("job_list", json!({})).await["jobs"].as_array().unwrap().len(), 1);
         Ok(())
     })
