@@ -54,7 +54,9 @@ impl JobFiles {
     }
 
     pub(crate) fn remove(&self, job: &JobId) {
+        // An empty one goes without a descriptor, the lack of which may be why it is empty.
         if let Some(path) = self.path(job)
+            && std::fs::remove_dir(&path).is_err()
             && let Err(error) = std::fs::remove_dir_all(&path)
             && error.kind() != io::ErrorKind::NotFound
         {
