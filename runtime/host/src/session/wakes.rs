@@ -80,6 +80,10 @@ impl Session {
             let message = "a subagent cannot schedule a wake, since it ends with its answer";
             return Err(Error::new(ErrorCode::Unsupported, message));
         }
+        if self.options().backend.is_none() {
+            let message = "this session has no backend, so a wake would never fire";
+            return Err(Error::new(ErrorCode::Unsupported, message));
+        }
         if spec.prompt.trim().is_empty() || spec.prompt.len() > PROMPT_BYTES {
             return Err(Error::invalid(format!(
                 "a wake needs a prompt of 1 to {PROMPT_BYTES} bytes"
