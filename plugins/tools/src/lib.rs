@@ -5,9 +5,11 @@ mod jobs;
 mod permissions;
 mod shell;
 mod subagent;
+mod wake;
 
 pub use audit::Audit;
 pub use jobs::{JobReport, Jobs};
 pub use permissions::Permissions;
 pub use shell::{Shell, ShellArguments, ShellStdin};
 pub use subagent::Subagents;
+pub use wake::Wakes;
