@@ -44,7 +44,7 @@ impl App {
     async fn start(context: &Context, setup: Setup) -> Result<Self, Failure> {
         let file = ConfigFile::find(context.common.config.as_deref(), setup.allow)?;
         let (text, config) = file.load().await?;
-        let host = context.open_host().await?;
+        let host = context.open_host(&config.settings.store).await?;
         let cwd = match (&context.common.cwd, &setup.resume) {
             (Some(cwd), _) => cwd.clone(),
             (None, Some(session)) => directory_of(context, &host, session).await?,

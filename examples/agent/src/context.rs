@@ -5,8 +5,10 @@ use std::path::PathBuf;
 use etcetera::BaseStrategy;
 use scopetree::Scope;
 use scopetree_host::Host;
+use scopetree_sqlite::SqliteStore;
 
 use crate::cli::Common;
+use crate::config::StoreSettings;
 use crate::exit::Failure;
 use crate::signals::Signals;
 
@@ -31,14 +33,15 @@ impl Context {
     }
 
     /// A host on the state directory, with no location yet. It closes with the command.
-    pub(crate) async fn open_host(&self) -> Result<Host, Failure> {
+    ///
+    /// Every host prunes, so every command must pass the config's `settings`.
+    pub(crate) async fn open_host(&self, settings: &StoreSettings) -> Result<Host, Failure> {
         let dir = self.state_dir()?;
-        let mut private = std::fs::DirBuilder::new();
-        #[cfg(unix)]
-        std::os::unix::fs::DirBuilderExt::mode(&mut private, 0o700);
-        private.recursive(true).create(&dir).map_err(|error| {
-            Failure::usage(format!("cannot use {} as the state directory: {error}", dir.display()))
+        let store = SqliteStore::open_with(&dir, settings.options()).await.map_err(|error| {
+            let error = anyhow::Error::from(error);
+            Failure::usage(format!("cannot use the state directory: {error:#}"))
         })?;
-        Ok(Host::builder().parent(&self.scope).state_dir(dir).build().await?)
+        let builder = Host::builder().store(store).retention(settings.retention());
+        Ok(builder.parent(&self.scope).state_dir(dir).build().await?)
     }
 }

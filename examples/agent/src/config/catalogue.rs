@@ -1,7 +1,7 @@
 //! The plugins that a config can name.
 
 use scopetree_host::PluginEntry;
-use scopetree_tools::{Audit, Jobs, Shell, Subagents};
+use scopetree_tools::{Audit, Jobs, Shell, Subagents, Wakes};
 
 use super::entry::Entry;
 use crate::toml_file::Problem;
@@ -14,6 +14,7 @@ pub(super) const CATALOGUE: &[(&str, Build)] = &[
     ("jobs", |entry| entry.plugin::<Jobs>()),
     ("shell", |entry| entry.plugin::<Shell>()),
     ("subagent", |entry| entry.plugin::<Subagents>()),
+    ("wake", |entry| entry.plugin::<Wakes>()),
 ];
 
 /// What follows `permissions` when the config has no list.

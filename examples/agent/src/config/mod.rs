@@ -3,6 +3,7 @@
 mod catalogue;
 mod entry;
 mod plugins;
+mod store;
 mod watch;
 
 use std::path::{Path, PathBuf};
@@ -19,6 +20,7 @@ use self::catalogue::{CATALOGUE, DEFAULTS};
 use self::entry::{Entry, not_a_list};
 pub(crate) use self::plugins::Plugins;
 use self::plugins::{Listed, PluginList};
+pub(crate) use self::store::StoreSettings;
 pub(crate) use self::watch::watch;
 use crate::exit::Failure;
 use crate::toml_file::{self, FileError, Flag, Problem};
@@ -37,6 +39,8 @@ pub(crate) struct Settings {
     pub(crate) ceiling: Option<Flag<Ceiling>>,
     pub(crate) drain_grace: Option<Flag<Duration>>,
     pub(crate) max_turns: Option<std::num::NonZeroU32>,
+    #[serde(default)]
+    pub(crate) store: StoreSettings,
     /// Read separately, since each entry's keys depend on its `id`.
     #[serde(rename = "plugin")]
     _plugin: Option<IgnoredAny>,
