@@ -1,0 +1,205 @@
+//! Answers MCP requests from a session.
+
+use std::{convert::Infallible, sync::Arc, time::Duration};
+
+use rmcp::{
+    ErrorData, RoleServer, ServerHandler,
+    model::{
+        CallToolRequestParams, CallToolResponse, CallToolResult, ListToolsResult,
+        PaginatedRequestParams, ProgressNotificationParam, ServerCapabilities, ServerConfig,
+        SubscriptionFilter, Tool,
+    },
+    service::{NotificationContext, RequestContext, SubscriptionContext},
+};
+use scopetree::Scope;
+use scopetree_host::{Error, ErrorCode, Event, Notice, Receipt, ToolResult};
+use serde_json::{Value, json};
+use tokio::{
+    sync::{Mutex, Semaphore},
+    time::Instant,
+};
+
+use super::{Server, schema, wire::Connection};
+use crate::clip;
+
+const MAX_CALLS: usize = 1024;
+/// Some providers refuse a request that has a longer one.
+const MAX_DESCRIPTION_CHARS: usize = 1024;
+const PROGRESS_EVERY: Duration = Duration::from_secs(1);
+
+pub(super) struct Handler {
+    server: Server,
+    /// Owns all that rmcp's tasks wait for.
+    requests: Scope,
+    connection: Arc<Connection>,
+    calls: Semaphore,
+    /// Held by whoever tells a client of the older protocol about new tools.
+    announcer: Mutex<()>,
+}
+
+impl Handler {
+    pub(super) fn new(server: Server, requests: Scope, connection: Arc<Connection>) -> Self {
+        let (calls, announcer) = (Semaphore::new(MAX_CALLS), Mutex::new(()));
+        Self { server, requests, connection, calls, announcer }
+    }
+
+    async fn tools(&self) -> Vec<Tool> {
+        let specs = self.server.session.location().tools().await;
+        let offered = specs.into_iter().filter(|spec| !self.server.hidden.contains(&spec.name));
+        let tools = offered.map(|spec| {
+            let description = clip(&spec.description, MAX_DESCRIPTION_CHARS);
+            Tool::new(spec.name, description, schema::portable(spec.input_schema))
+        });
+        tools.collect()
+    }
+
+    async fn call(
+        &self,
+        request: CallToolRequestParams,
+        context: &RequestContext<RoleServer>,
+    ) -> Result<(ToolResult, Receipt), Error> {
+        let (tool, input) = (&*request.name, request.arguments.unwrap_or_default().into());
+        if self.server.hidden.iter().any(|hidden| hidden == tool) {
+            let message = format!("the tool {tool:?} is not served over MCP");
+            return Err(Error::new(ErrorCode::UnknownTool, message));
+        }
+        let _place = self.calls.try_acquire().map_err(|_| {
+            let message = format!("the limit of {MAX_CALLS} calls at once was reached");
+            Error::new(ErrorCode::LimitReached, message)
+        })?;
+        let answer = self.requests.scoped("request", async |_| {
+            tokio::select! {
+                biased;
+                () = context.ct.cancelled() => Ok(None),
+                answer = self.server.session.call_tool(tool, input) => Ok(Some(answer)),
+                never = report_progress(context) => match never {},
+            }
+        });
+        match answer.await {
+            Ok(Some(answer)) => Ok(answer),
+            Ok(None) => Err(Error::new(ErrorCode::Cancelled, "the call was cancelled")),
+            Err(_) if self.requests.is_closing() => {
+                Err(Error::new(ErrorCode::Closed, "the server is closing, and cancelled the call"))
+            }
+            Err(cause) => Err(cause.into()),
+        }
+    }
+
+    /// Runs `announce` after each rebuild that changed the tools, until it fails or `until` comes.
+    async fn on_new_tools<Fut: Future<Output = bool>>(
+        &self,
+        until: impl Future<Output = ()>,
+        announce: impl Fn() -> Fut,
+    ) {
+        let session = &self.server.session;
+        let follow = async {
+            let mut events = session.events(session.cursor());
+            let mut known = self.tools().await;
+            while let Some((_, event)) = events.next().await {
+                if matches!(event, Event::Plugins(_) | Event::Gap { .. }) {
+                    let before = std::mem::replace(&mut known, self.tools().await);
+                    if before != known && !announce().await {
+                        return;
+                    }
+                }
+            }
+        };
+        let followed = self.requests.scoped("tool changes", async |_| {
+            tokio::select! {
+                () = follow => Ok(()),
+                () = until => Ok(()),
+            }
+        });
+        let _ = followed.await;
+    }
+}
+
+impl ServerHandler for Handler {
+    fn get_info(&self) -> ServerConfig {
+        let tools = ServerCapabilities::builder().enable_tools().enable_tool_list_changed();
+        let mut config = ServerConfig::new(tools.build()).with_server_info(crate::implementation());
+        config.instructions = self.server.instructions.clone();
+        config
+    }
+
+    async fn list_tools(
+        &self,
+        _: Option<PaginatedRequestParams>,
+        _: RequestContext<RoleServer>,
+    ) -> Result<ListToolsResult, ErrorData> {
+        match self.requests.scoped("list", async |_| Ok(self.tools().await)).await {
+            Ok(tools) => Ok(ListToolsResult::with_all_items(tools)),
+            Err(cause) => Err(ErrorData::internal_error(cause.summary(), None)),
+        }
+    }
+
+    async fn call_tool(
+        &self,
+        request: CallToolRequestParams,
+        context: RequestContext<RoleServer>,
+    ) -> Result<CallToolResponse, ErrorData> {
+        let (result, of_result) = match self.call(request, &context).await {
+            Ok((result, receipt)) => (result, Some(receipt)),
+            Err(error) => (error.into(), None),
+        };
+        // After a cancellation the id may already be another call's.
+        if context.ct.is_cancelled() {
+            return Ok(reply(result, Vec::new()).into());
+        }
+        let (notices, of_notices) = self.server.session.take_notices();
+        self.connection.acknowledge_with(&context.id, of_result.into_iter().chain([of_notices]));
+        Ok(reply(result, notices).into())
+    }
+
+    async fn on_initialized(&self, context: NotificationContext<RoleServer>) {
+        let Ok(_only_one) = self.announcer.try_lock() else { return };
+        let announce = || async { context.peer.notify_tool_list_changed().await.is_ok() };
+        self.on_new_tools(std::future::pending(), announce).await;
+    }
+
+    fn accepted_subscription_filter(
+        &self,
+        asked: &SubscriptionFilter,
+    ) -> Option<SubscriptionFilter> {
+        // rmcp narrows it to the capabilities.
+        Some(asked.clone())
+    }
+
+    async fn listen(&self, context: SubscriptionContext) -> Result<(), ErrorData> {
+        let wanted = context.accepted().tools_list_changed == Some(true);
+        let announce =
+            || async { !wanted || context.sink().notify_tool_list_changed().await.is_ok() };
+        self.on_new_tools(context.cancelled(), announce).await;
+        Ok(())
+    }
+}
+
+/// Keeps the client from timing the call out, if it asked for that.
+async fn report_progress(context: &RequestContext<RoleServer>) -> Infallible {
+    let Some(token) = context.meta.get_progress_token() else {
+        return std::future::pending().await;
+    };
+    let started = Instant::now();
+    loop {
+        tokio::time::sleep(PROGRESS_EVERY).await;
+        let seconds = started.elapsed().as_secs();
+        let progress = ProgressNotificationParam::new(token.clone(), seconds as f64);
+        let progress = progress.with_message(format!("running for {seconds}s"));
+        let _ = context.peer.notify_progress(progress).await;
+    }
+}
+
+fn reply(result: ToolResult, notices: Vec<Notice>) -> CallToolResult {
+    let mut output = result.output;
+    let notices: Vec<_> = notices.into_iter().map(|notice| Event::Notice(notice.into())).collect();
+    if let Value::Object(fields) = &mut output
+        && let Some(own) = fields.insert("notices".into(), json!(notices))
+        && own != json!([])
+    {
+        fields.insert("tool_notices".into(), own);
+    }
+    match result.is_error {
+        true => CallToolResult::structured_error(output),
+        false => CallToolResult::structured(output),
+    }
+}
