@@ -8,6 +8,7 @@
 //! sandbox.assert_nothing_left();
 //! ```
 
+pub mod mcp;
 mod running;
 mod sandbox;
 

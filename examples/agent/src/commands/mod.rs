@@ -1,5 +1,6 @@
 //! One module per subcommand.
 
+mod mcp;
 mod run;
 
 use clap::Subcommand;
@@ -11,12 +12,15 @@ use crate::exit::{Exit, Failure};
 pub(crate) enum Command {
     /// Ask one question, and hold the answer until its background work is done
     Run(Box<run::RunArgs>),
+    /// Serve the shell and job tools over MCP, on stdin and stdout
+    Mcp(mcp::McpArgs),
 }
 
 impl Command {
     pub(crate) async fn run(self, context: &Context) -> Result<Exit, Failure> {
         match self {
             Self::Run(args) => run::run(*args, context).await,
+            Self::Mcp(args) => mcp::run(args, context).await,
         }
     }
 }

@@ -12,6 +12,7 @@ type Build = fn(&Entry<'_>) -> Result<PluginEntry, Problem>;
 pub(super) const CATALOGUE: &[(&str, Build)] = &[
     ("audit", audit),
     ("jobs", |entry| entry.plugin::<Jobs>()),
+    ("mcp", |entry| entry.plugin::<scopetree_mcp::McpPlugin>()),
     ("shell", |entry| entry.plugin::<Shell>()),
     ("subagent", |entry| entry.plugin::<Subagents>()),
     ("wake", |entry| entry.plugin::<Wakes>()),

@@ -1,0 +1,11 @@
+//! `scopetree mcp`, and MCP servers as plugins, through the binary and with real processes.
+#![cfg(target_os = "linux")]
+
+mod calls;
+mod endings;
+mod notices;
+mod plugins;
+mod protocol;
+mod resources;
+mod restarts;
+mod support;
