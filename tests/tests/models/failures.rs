@@ -1,0 +1,135 @@
+//! Busy, broken and absent servers.
+
+use std::time::Duration;
+
+use scopetree_tests::provider::{Answer, End, Format, Provider};
+use serde_json::json;
+
+use crate::support::{Chat, ask_once, closed_port, llm, llm_at};
+
+#[tokio::test]
+async fn an_incomplete_reply_is_an_error_and_runs_no_tool() {
+    let endings = [
+        (End::Cut, "cut off"),
+        (End::Broken, "cut off"),
+        (End::TokenLimit, "token limit"),
+        (End::Filtered, "the provider stopped it"),
+        (End::Overloaded, "Overloaded"),
+    ];
+    for format in Format::ALL {
+        for (end, message) in endings {
+            let half = Answer::text("The answer is").and_call("echo", json!({})).ending(end);
+            let provider = Provider::script([half, Answer::text("whole")]);
+            let chat = Chat::open(llm(format, &provider)).await;
+            chat.ask("go").await.expect_error(message);
+            assert_eq!(provider.requests().len(), 1, "text that was shown is not asked for again");
+            assert_eq!(chat.ask("again").await.answer(), "whole");
+            assert_eq!(provider.requests()[1].results().len(), 0);
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_stalled_stream_times_out() {
+    for format in Format::ALL {
+        let provider = Provider::script([Answer::text("The answer is").ending(End::Stalled)]);
+        let said = ask_once(llm(format, &provider).stall_timeout(Duration::from_millis(100))).await;
+        said.expect_error("sent nothing for 100ms");
+    }
+}
+
+#[tokio::test]
+async fn a_server_that_accepts_and_never_answers_times_out() {
+    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("http://{}/v1", listener.local_addr().unwrap());
+    let llm = llm_at(Format::OpenAi, &url).stall_timeout(Duration::from_millis(100));
+    ask_once(llm).await.expect_error("timed out");
+}
+
+#[tokio::test]
+async fn a_body_that_is_no_reply_is_an_error() {
+    for format in Format::ALL {
+        for body in ["", "<html>Welcome</html>", "data: [DONE]\n\n", "data: {broken\n\n"] {
+            let provider = Provider::script([Answer::raw(200, body)]);
+            ask_once(llm(format, &provider)).await.expect_error("");
+        }
+    }
+}
+
+#[tokio::test]
+async fn passing_trouble_is_retried_with_a_warning() {
+    for format in Format::ALL {
+        let busy = [429, 500, 529].map(|status| Answer::status(status, "busy"));
+        let rest = [Answer::text("").ending(End::Overloaded), Answer::text("at last")];
+        let provider = Provider::script(busy.into_iter().chain(rest));
+        let said = ask_once(llm(format, &provider)).await;
+        assert_eq!((said.answer(), said.warnings.len()), ("at last", 4));
+        assert!(said.warnings[0].contains("429 Too Many Requests: busy (retry 1 of 5"));
+    }
+}
+
+#[tokio::test]
+async fn retries_are_bounded() {
+    for format in Format::ALL {
+        let provider = Provider::script([Answer::status(503, "down")]);
+        ask_once(llm(format, &provider).retries(2)).await.expect_error("down (tried 3 times)");
+        assert_eq!(provider.requests().len(), 3);
+    }
+}
+
+#[tokio::test]
+async fn retry_after_is_honoured_as_seconds_and_as_a_date() {
+    let busy = || Answer::status(429, "slow down");
+    let as_date = busy()
+        .header("date", "Wed, 21 Oct 2015 07:28:00 GMT")
+        .header("retry-after", "Wed, 21 Oct 2015 07:28:01 GMT");
+    let check = async |format, answer| {
+        let provider = Provider::script([answer, Answer::text("now")]);
+        assert_eq!(ask_once(llm(format, &provider)).await.answer(), "now");
+        let requests = provider.requests();
+        assert!(requests[1].at - requests[0].at >= Duration::from_secs(1));
+    };
+    tokio::join!(
+        check(Format::Anthropic, busy().header("retry-after", "1")),
+        check(Format::OpenAi, as_date)
+    );
+}
+
+#[tokio::test]
+async fn what_no_short_wait_mends_is_not_retried() {
+    let quota = json!({"error": {"code": "insufficient_quota", "message": "no credit"}});
+    let answers = [
+        (Answer::status(400, "prompt is too long"), "prompt is too long"),
+        (Answer::status(404, "no such model"), "check the model's name"),
+        (Answer::status(429, "later").header("retry-after", "3600"), "a wait of 3600 s"),
+        (Answer::raw(429, quota.to_string()), "no credit"),
+        (Answer::raw(307, "").header("location", "/v1/messages"), "redirects are not followed"),
+    ];
+    for (answer, message) in answers {
+        let provider = Provider::script([answer]);
+        ask_once(llm(Format::Anthropic, &provider)).await.expect_error(message);
+        assert_eq!(provider.requests().len(), 1);
+    }
+}
+
+#[tokio::test]
+async fn an_error_is_one_short_line_without_the_key() {
+    for format in Format::ALL {
+        let provider = Provider::script([Answer::raw(400, "<p>\x1b[2J\n".repeat(10_000))]);
+        let said = ask_once(llm(format, &provider)).await;
+        let text = said.expect_error("400 Bad Request");
+        assert!(text.len() < 500 && !text.contains(char::is_control), "{text}");
+
+        let said = ask_once(llm(format, &provider).key("another-dummy-key")).await;
+        assert!(!said.expect_error(format.key_variable()).contains("another-dummy-key"));
+        assert!(provider.take_refusals()[0].contains("another-dummy-key"));
+    }
+}
+
+#[tokio::test]
+async fn an_unreachable_endpoint_fails_at_once() {
+    let (_port, url) = closed_port();
+    let said = ask_once(llm_at(Format::OpenAi, &url)).await;
+    said.expect_error(&format!("cannot reach {url}: Connection refused"));
+    assert_eq!(said.warnings, [""; 0]);
+}
