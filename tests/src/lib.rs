@@ -9,6 +9,7 @@
 //! ```
 
 pub mod mcp;
+pub mod provider;
 mod running;
 mod sandbox;
 

@@ -1,11 +1,14 @@
 //! What answers the prompt: a script, a model, or Claude Code.
 
 use std::ffi::OsString;
+use std::num::NonZeroU32;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use clap::{ArgGroup, Args};
-use scopetree_host::{Agent, Backend};
+use scopetree_host::{Agent, Backend, parse_duration};
+use scopetree_llm::Llm;
 
 use crate::app::App;
 use crate::exit::Failure;
@@ -24,6 +27,12 @@ pub(crate) struct BackendArgs {
     /// Where --model is served, such as http://127.0.0.1:8080/v1/
     #[arg(long, value_name = "URL", conflicts_with_all = ["script", "claude"])]
     base_url: Option<String>,
+    /// The limit of each reply of --model [default: the model's own]
+    #[arg(long, value_name = "N", conflicts_with_all = ["script", "claude"])]
+    max_tokens: Option<NonZeroU32>,
+    /// How long --model may send nothing before the call fails [default: 5m]
+    #[arg(long, value_name = "D", value_parser = parse_duration, conflicts_with_all = ["script", "claude"])]
+    stall_timeout: Option<Duration>,
     /// Claude Code's program
     #[arg(long, value_name = "PATH")]
     claude: Option<PathBuf>,
@@ -51,9 +60,21 @@ impl BackendArgs {
         Ok(Choice::Ready(backend))
     }
 
-    fn model(&self, _model: &str) -> Result<Arc<dyn Backend>, Failure> {
-        let _ = &self.base_url;
-        Err(Failure::usage("--model is not available in this build"))
+    fn model(&self, model: &str) -> Result<Arc<dyn Backend>, Failure> {
+        let mut llm = Llm::builder(model);
+        if let Some(url) = &self.base_url {
+            llm = llm.base_url(url);
+        }
+        if let Some(tokens) = self.max_tokens {
+            llm = llm.max_tokens(tokens.get());
+        }
+        if let Some(timeout) = self.stall_timeout {
+            if timeout.is_zero() {
+                return Err(Failure::usage("--stall-timeout must be more than 0"));
+            }
+            llm = llm.stall_timeout(timeout);
+        }
+        Ok(Arc::new(Agent::new(llm.build().map_err(Failure::usage)?)))
     }
 
     fn claude(&self, _program: &std::path::Path) -> Result<Arc<dyn Backend>, Failure> {

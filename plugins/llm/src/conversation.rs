@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use crate::provider::Provider;
 use crate::{Llm, reasoning};
 
-const OPENAI_ID_BYTES: usize = 40;
+const CALL_ID_BYTES: usize = 40;
 const TOOL_NAME_CHARS: usize = 64;
 
 pub(crate) fn chat_request(llm: &Llm, request: &ModelRequest<'_>) -> ChatRequest {
@@ -108,7 +108,10 @@ impl<'a> Turns<'a> {
                     "content": content,
                     "is_error": is_error,
                 });
-                self.push(ChatRole::User, ContentPart::Custom(CustomPart { model_iden: None, data }));
+                self.push(
+                    ChatRole::User,
+                    ContentPart::Custom(CustomPart { model_iden: None, data }),
+                );
             }
             Provider::OpenAi => self.push(ChatRole::Tool, ToolResponse::new(id, content).into()),
         }
@@ -116,10 +119,8 @@ impl<'a> Turns<'a> {
 
     /// Keeps `stored` if it is allowed and new. Some servers number every reply's calls from zero.
     fn unique_id(&mut self, stored: &str) -> String {
-        let is_allowed = match self.llm.provider {
-            Provider::Anthropic => stored.chars().all(is_plain),
-            Provider::OpenAi => stored.len() <= OPENAI_ID_BYTES,
-        };
+        let is_allowed = stored.len() <= CALL_ID_BYTES
+            && (self.llm.provider == Provider::OpenAi || stored.chars().all(is_plain));
         let mut id = if is_allowed { stored.to_owned() } else { String::new() };
         let mut number = self.used.len();
         while id.is_empty() || !self.used.insert(id.clone()) {

@@ -43,7 +43,8 @@ impl Failure {
 
     fn refused(llm: &Llm, status: StatusCode, headers: &HeaderMap, body: &str) -> Self {
         let json = serde_json::from_str(body).unwrap_or(Value::Null);
-        let status_line = format!("{} {}", status.as_str(), status.canonical_reason().unwrap_or(""));
+        let status_line =
+            format!("{} {}", status.as_str(), status.canonical_reason().unwrap_or(""));
         let mut message = format!("{} answered {}", llm.address, status_line.trim_end());
         let detail = quote(llm, explanation(&json).unwrap_or(body));
         if !detail.is_empty() {
@@ -51,12 +52,15 @@ impl Failure {
         }
         match status.as_u16() {
             401 => message += &format!(" (check {})", llm.provider.key_variable()),
-            404 => message += " (check the model's name and the base URL, which usually ends in /v1)",
+            404 => {
+                message += " (check the model's name and the base URL, which usually ends in /v1)"
+            }
             300..=399 => message += " (redirects are not followed)",
             _ => {}
         }
         // OpenAI also says 429 of an empty account, which no wait will mend.
-        let passes = is_passing(status.as_u16().into()) && json["error"]["code"] != "insufficient_quota";
+        let passes =
+            is_passing(status.as_u16().into()) && json["error"]["code"] != "insufficient_quota";
         let wait = retry_after(headers, jiff::Timestamp::now());
         Self { message, retry: if passes { Retry::After(wait) } else { Retry::Never } }
     }
@@ -103,7 +107,8 @@ pub(crate) fn quote(llm: &Llm, text: &str) -> String {
     // A placeholder such as "x" is no secret, and would match all over the text.
     let text = if llm.key.len() < 8 { text.to_owned() } else { text.replace(&llm.key, "[key]") };
     let words = text.split(|c: char| c.is_whitespace() || c.is_control());
-    let mut line = words.filter(|word| !word.is_empty()).take(QUOTED_BYTES).collect::<Vec<_>>().join(" ");
+    let mut line =
+        words.filter(|word| !word.is_empty()).take(QUOTED_BYTES).collect::<Vec<_>>().join(" ");
     if line.len() > QUOTED_BYTES {
         line.truncate(line.floor_char_boundary(QUOTED_BYTES));
         line.push('…');

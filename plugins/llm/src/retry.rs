@@ -110,7 +110,10 @@ mod tests {
             let Next::Wait(wait, _) = backoff.next(Retry::After(None), false) else { panic!() };
             assert!((least..=least * 1.25).contains(&wait.as_secs_f64()), "{wait:?}");
         }
-        assert_eq!(backoff.next(Retry::After(None), false), Next::GiveUp(" (tried 5 times)".into()));
+        assert_eq!(
+            backoff.next(Retry::After(None), false),
+            Next::GiveUp(" (tried 5 times)".into())
+        );
     }
 
     #[test]

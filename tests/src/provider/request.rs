@@ -64,7 +64,12 @@ impl Request {
         results.collect()
     }
 
-    pub(super) fn parse(format: Format, number: usize, headers: &HeaderMap, body: &[u8]) -> Result<Self> {
+    pub(super) fn parse(
+        format: Format,
+        number: usize,
+        headers: &HeaderMap,
+        body: &[u8],
+    ) -> Result<Self> {
         let body: Value = serde_json::from_slice(body)?;
         ensure!(!string(&body, "model")?.is_empty(), "model: must not be empty");
         ensure!(body["stream"] == true, "stream: this server only streams");
@@ -81,9 +86,18 @@ impl Request {
             .with_context(|| format!("messages.{place}"))?;
         }
         reader.require_answered()?;
-        ensure!(matches!(reader.entries.first(), Some(Entry::User(_))), "the user must speak first");
+        ensure!(
+            matches!(reader.entries.first(), Some(Entry::User(_))),
+            "the user must speak first"
+        );
         ensure!(reader.role != "assistant", "the conversation must not end with the assistant");
-        Ok(Self { number, at: Instant::now(), tools: tools(format, &body)?, entries: reader.entries, body })
+        Ok(Self {
+            number,
+            at: Instant::now(),
+            tools: tools(format, &body)?,
+            entries: reader.entries,
+            body,
+        })
     }
 }
 
@@ -200,7 +214,10 @@ fn tools(format: Format, body: &Value) -> Result<Vec<String>> {
             "the schema of {name} must be an object with properties"
         );
         for keyword in ["oneOf", "anyOf", "allOf"] {
-            ensure!(schema.get(keyword).is_none(), "the schema of {name} has a top-level {keyword}");
+            ensure!(
+                schema.get(keyword).is_none(),
+                "the schema of {name} has a top-level {keyword}"
+            );
         }
         names.push(name);
     }

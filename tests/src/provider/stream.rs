@@ -7,7 +7,8 @@ use super::{Answer, End};
 pub(super) fn anthropic(answer: &Answer) -> String {
     let usage = json!({"input_tokens": 4, "cache_read_input_tokens": 6, "output_tokens": 1});
     let message = json!({"id": "msg", "role": "assistant", "content": [], "usage": usage});
-    let mut events = vec![json!({"type": "message_start", "message": message}), json!({"type": "ping"})];
+    let mut events =
+        vec![json!({"type": "message_start", "message": message}), json!({"type": "ping"})];
 
     let deltas = |kind: &str, field: &str, text: &str| -> Vec<Value> {
         pieces(text).into_iter().map(|piece| json!({"type": kind, field: piece})).collect()
@@ -19,7 +20,10 @@ pub(super) fn anthropic(answer: &Answer) -> String {
         blocks.push((json!({"type": "thinking", "thinking": ""}), all));
     }
     if !answer.text.is_empty() {
-        blocks.push((json!({"type": "text", "text": ""}), deltas("text_delta", "text", &answer.text)));
+        blocks.push((
+            json!({"type": "text", "text": ""}),
+            deltas("text_delta", "text", &answer.text),
+        ));
     }
     for call in &answer.calls {
         let start = json!({"type": "tool_use", "id": call.id, "name": call.tool, "input": {}});
@@ -41,7 +45,8 @@ pub(super) fn anthropic(answer: &Answer) -> String {
         let error = json!({"type": "overloaded_error", "message": "Overloaded"});
         events.push(json!({"type": "error", "error": error}));
     }
-    let render = |event: &Value| format!("event: {}\ndata: {event}\n\n", event["type"].as_str().unwrap());
+    let render =
+        |event: &Value| format!("event: {}\ndata: {event}\n\n", event["type"].as_str().unwrap());
     events.iter().map(render).collect()
 }
 
@@ -52,7 +57,8 @@ pub(super) fn openai(answer: &Answer) -> String {
     deltas.extend(pieces(&answer.text).iter().map(|piece| json!({"content": piece})));
     for (index, call) in answer.calls.iter().enumerate() {
         let function = json!({"name": call.tool, "arguments": ""});
-        let start = json!({"index": index, "id": call.id, "type": "function", "function": function});
+        let start =
+            json!({"index": index, "id": call.id, "type": "function", "function": function});
         deltas.push(json!({"tool_calls": [start]}));
     }
     // The arguments of parallel calls take turns.
@@ -75,7 +81,8 @@ pub(super) fn openai(answer: &Answer) -> String {
         events.push(json!({"choices": [], "usage": usage}).to_string());
         events.push("[DONE]".to_owned());
     } else if answer.end == End::Overloaded {
-        events.push(json!({"error": {"type": "server_error", "message": "Overloaded"}}).to_string());
+        events
+            .push(json!({"error": {"type": "server_error", "message": "Overloaded"}}).to_string());
     }
     events.iter().map(|event| format!("data: {event}\n\n")).collect()
 }

@@ -23,14 +23,16 @@ fn after(marker: &str, text: &str) -> Option<String> {
 }
 
 fn main_job(request: &Request) -> Answer {
-    let gated = |name| format!("until [ -e {name} ]; do sleep 0.02; done; echo {name}=$(cat {name})");
+    let gated = |name| {
+        format!("until [ -e {name} ]; do sleep 0.02; done; echo {name}-is$(echo :)$(cat {name})")
+    };
     let heard = request.user_text();
     match (request.prompt(), &request.results()[..]) {
         ("find b", []) => shell(&gated("b")),
         ("find b", [result]) => Answer::text(format!("I found {}", result["text"])),
         (_, []) => Answer::call("shell", json!({"command": gated("a"), "background": true}))
             .and_call("subagent", json!({"prompt": "find b", "background": true})),
-        _ => match (after("\na=", &heard), after("\"b=", &heard)) {
+        _ => match (after("a-is:", &heard), after("b-is:", &heard)) {
             (Some(a), Some(b)) => Answer::text(format!("{a} and {b}")),
             _ => Answer::text("still waiting"),
         },
@@ -60,7 +62,10 @@ async fn the_main_job(format: Format) {
 
     let finished = run.finish().await.expect_code(0);
     let result = finished.result();
-    assert_eq!((&result["text"], &result["released"]), (&"apples and pears".into(), &"settled".into()));
+    assert_eq!(
+        (&result["text"], &result["released"]),
+        (&"apples and pears".into(), &"settled".into())
+    );
     assert_eq!(finished.events_of("notice").len(), 2);
     assert_eq!(result["usage"]["output_tokens"], 5 * provider.requests().len());
     assert_eq!(finished.stderr, "");
@@ -126,7 +131,8 @@ async fn an_unreachable_endpoint_fails_with_one_line() {
 async fn a_conversation_killed_in_a_tool_call_is_valid_when_resumed() {
     for format in Format::ALL {
         let calls = shell("echo > started; sleep 600").and_call("job_list", json!({}));
-        let (sandbox, provider) = (sandbox!(), Provider::script([calls, Answer::text("carried on")]));
+        let (sandbox, provider) =
+            (sandbox!(), Provider::script([calls, Answer::text("carried on")]));
         let mut first = run(&sandbox, format, &provider.url(), &["go", "--allow", "shell"]);
         let session = first.until("started").await["session"].as_str().unwrap().to_owned();
         first.until("tool_result").await;

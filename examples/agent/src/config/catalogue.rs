@@ -1,6 +1,7 @@
 //! The plugins that a config can name.
 
 use scopetree_host::PluginEntry;
+use scopetree_llm::KEY_VARIABLES;
 use scopetree_tools::{Audit, Jobs, Shell, Subagents, Wakes};
 
 use super::entry::Entry;
@@ -13,7 +14,7 @@ pub(super) const CATALOGUE: &[(&str, Build)] = &[
     ("audit", audit),
     ("jobs", |entry| entry.plugin::<Jobs>()),
     ("mcp", |entry| entry.plugin::<scopetree_mcp::McpPlugin>()),
-    ("shell", |entry| entry.plugin::<Shell>()),
+    ("shell", shell),
     ("subagent", |entry| entry.plugin::<Subagents>()),
     ("wake", |entry| entry.plugin::<Wakes>()),
 ];
@@ -23,4 +24,8 @@ pub(super) const DEFAULTS: &[&str] = &["shell", "jobs", "subagent"];
 
 fn audit(entry: &Entry<'_>) -> Result<PluginEntry, Problem> {
     Ok(Audit::new(entry.path(entry.options::<Audit>()?.path())).into())
+}
+
+fn shell(entry: &Entry<'_>) -> Result<PluginEntry, Problem> {
+    Ok(KEY_VARIABLES.iter().copied().fold(entry.options()?, Shell::hide_env).into())
 }
