@@ -1,0 +1,101 @@
+//! Turns the CLI's running totals into what each result adds.
+
+use scopetree_host::Usage;
+use serde_json::Value;
+
+#[derive(Debug, Default)]
+pub(crate) struct Meter {
+    last: Option<Totals>,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+struct Totals {
+    input: u64,
+    output: u64,
+    usd: f64,
+}
+
+impl Meter {
+    pub(crate) fn read(&mut self, result: &Value) -> Usage {
+        let usd = result["total_cost_usd"].as_f64();
+        let now = Totals { usd: usd.unwrap_or(0.0), ..Totals::of_models(&result["modelUsage"]) };
+        // A result that follows a crash carries zeros.
+        let added = if now == Totals::default() {
+            now
+        } else {
+            let before = self.last.replace(now).unwrap_or_else(|| inherited(now, result));
+            // Totals that fall have been reset, as by `/clear`.
+            if now.usd < before.usd || now.input < before.input { now } else { now.less(before) }
+        };
+        let mut usage = Usage::new(added.input, added.output);
+        usage.cost_usd = usd.map(|_| added.usd);
+        usage
+    }
+}
+
+/// What a resumed conversation had cost before this process, where its first result shows that.
+fn inherited(now: Totals, result: &Value) -> Totals {
+    let own = &result["model_usage_since_last_result"];
+    let earlier = now.less(Totals::of_models(own));
+    if own.is_object() && result["result_index"] == 0 && earlier.input > 0 {
+        earlier
+    } else {
+        Totals::default()
+    }
+}
+
+impl Totals {
+    fn of_models(models: &Value) -> Self {
+        let field = |name: &'static str| {
+            models.as_object().into_iter().flatten().map(move |(_, model)| &model[name])
+        };
+        let tokens = |names: &[&'static str]| {
+            let counts = names.iter().copied().flat_map(field).filter_map(Value::as_u64);
+            counts.fold(0, u64::saturating_add)
+        };
+        Self {
+            input: tokens(&["inputTokens", "cacheReadInputTokens", "cacheCreationInputTokens"]),
+            output: tokens(&["outputTokens"]),
+            usd: field("costUSD").filter_map(Value::as_f64).sum(),
+        }
+    }
+
+    fn less(self, other: Self) -> Self {
+        Self {
+            input: self.input.saturating_sub(other.input),
+            output: self.output.saturating_sub(other.output),
+            usd: (self.usd - other.usd).max(0.0),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn total(running_totals: &[u32]) -> (u64, Option<f64>) {
+        let (mut meter, mut sum) = (Meter::default(), Usage::default());
+        for total in running_totals {
+            let models = json!({ "m": { "inputTokens": total, "cacheReadInputTokens": total } });
+            sum += meter.read(&json!({ "total_cost_usd": total, "modelUsage": models }));
+        }
+        (sum.input_tokens, sum.cost_usd)
+    }
+
+    #[test]
+    fn the_cost_is_the_last_total() {
+        assert_eq!(total(&[1, 3, 3, 7]), (14, Some(7.0)));
+    }
+
+    #[test]
+    fn zeros_change_nothing() {
+        assert_eq!(total(&[3, 0, 7, 0]), (14, Some(7.0)));
+    }
+
+    #[test]
+    fn what_was_spent_before_a_reset_still_counts() {
+        assert_eq!(total(&[5, 1, 2]), (14, Some(7.0)));
+    }
+}

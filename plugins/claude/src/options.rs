@@ -1,0 +1,272 @@
+//! The backend's settings, and the command line that they make.
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use scopetree_host::{Backend, Link, async_trait};
+use scopetree_process::{Command, Stdin};
+use serde_json::{Map, Value, json};
+
+const PROTOCOL: [&str; 6] =
+    ["-p", "--input-format", "stream-json", "--output-format", "stream-json", "--verbose"];
+
+/// A [`Backend`] that runs the Claude Code CLI: one process a session, in the session's directory.
+///
+/// The process starts with the first prompt and inherits this one's environment, keys included.
+/// When it has been stopped, or the session is resumed, a new one takes up the same conversation.
+#[derive(Clone)]
+#[must_use]
+pub struct ClaudeCode {
+    program: PathBuf,
+    args: Vec<OsString>,
+    flags: Vec<(&'static str, String)>,
+    mcp_servers: Map<String, Value>,
+    env: Vec<(OsString, OsString)>,
+    inherit_env: bool,
+    resume: Option<String>,
+    pub(crate) all_messages: bool,
+    pub(crate) quiet_time: Duration,
+    pub(crate) startup_limit: Duration,
+    pub(crate) line_limit: usize,
+}
+
+impl ClaudeCode {
+    /// Runs `program`. A bare name is looked up in `PATH`; a relative path starts from this
+    /// process's working directory, not from the session's.
+    pub fn new(program: impl Into<PathBuf>) -> Self {
+        Self {
+            program: program.into(),
+            args: Vec::new(),
+            flags: Vec::new(),
+            mcp_servers: Map::new(),
+            env: Vec::new(),
+            inherit_env: true,
+            resume: None,
+            all_messages: false,
+            quiet_time: Duration::from_secs(2),
+            startup_limit: Duration::from_secs(60),
+            line_limit: 64 << 20,
+        }
+    }
+
+    /// Chooses the model, by alias or full name.
+    pub fn model(self, model: impl Into<String>) -> Self {
+        self.flag("--model", model.into())
+    }
+
+    /// Tools or rules, such as `Bash(git log *)`, that need no approval. Hooks still see the calls.
+    pub fn allowed_tools(self, tools: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.flag("--allowedTools", comma_separated(tools))
+    }
+
+    /// Tools or rules that the CLI refuses.
+    pub fn disallowed_tools(self, tools: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.flag("--disallowedTools", comma_separated(tools))
+    }
+
+    /// One of the CLI's permission modes, such as `acceptEdits` or `plan`. Default: `default`, in
+    /// which what is not allowed goes to the session's approver.
+    pub fn permission_mode(self, mode: impl Into<String>) -> Self {
+        self.flag("--permission-mode", mode.into())
+    }
+
+    /// The model calls in one turn, after which the CLI ends that turn with an error.
+    pub fn max_turns(self, max_turns: u32) -> Self {
+        self.flag("--max-turns", max_turns.to_string())
+    }
+
+    /// Replaces the CLI's system prompt.
+    pub fn system_prompt(self, text: impl Into<String>) -> Self {
+        self.flag("--system-prompt", text.into())
+    }
+
+    /// Adds to the CLI's system prompt.
+    pub fn append_system_prompt(self, text: impl Into<String>) -> Self {
+        self.flag("--append-system-prompt", text.into())
+    }
+
+    /// Adds an MCP server. `config` is an entry of `mcpServers`, as in an `.mcp.json` file.
+    ///
+    /// It goes on the command line, which other users can read: write `${NAME}` for a secret, and
+    /// set that with [`env`](Self::env).
+    pub fn mcp_server(mut self, name: impl Into<String>, config: Value) -> Self {
+        self.mcp_servers.insert(name.into(), config);
+        self
+    }
+
+    /// Starts from a conversation that the CLI has stored, by the CLI's own session id.
+    ///
+    /// A session that is [resumed](scopetree_host::Location::resume) does not need this.
+    pub fn resume(mut self, claude_session: impl Into<String>) -> Self {
+        self.resume = Some(claude_session.into());
+        self
+    }
+
+    /// Adds arguments. They come first, so the program may be a launcher such as `npx`.
+    pub fn args(mut self, args: impl IntoIterator<Item = impl Into<OsString>>) -> Self {
+        self.args.extend(args.into_iter().map(Into::into));
+        self
+    }
+
+    /// Sets an environment variable.
+    pub fn env(mut self, name: impl Into<OsString>, value: impl Into<OsString>) -> Self {
+        self.env.push((name.into(), value.into()));
+        self
+    }
+
+    /// Inherits no environment variables, and forgets those set so far.
+    pub fn env_clear(mut self) -> Self {
+        self.env.clear();
+        self.inherit_env = false;
+        self
+    }
+
+    /// Also shows as an [`Event::Backend`](scopetree_host::Event::Backend) each message that
+    /// has become text and tool events, for the fields that those leave out.
+    pub fn all_messages(mut self) -> Self {
+        self.all_messages = true;
+        self
+    }
+
+    /// With a CLI that sends no state events, how long no turn must begin for an answer to be
+    /// final. Default: 2 seconds.
+    pub fn quiet_time(mut self, quiet_time: Duration) -> Self {
+        self.quiet_time = quiet_time;
+        self
+    }
+
+    /// How long the program may take to send its first message. Default: 60 seconds.
+    pub fn startup_limit(mut self, limit: Duration) -> Self {
+        self.startup_limit = limit;
+        self
+    }
+
+    /// The longest line to accept. A longer one ends the backend with an error. Default: 64 MiB.
+    pub fn line_limit(mut self, bytes: usize) -> Self {
+        self.line_limit = bytes;
+        self
+    }
+
+    fn flag(mut self, name: &'static str, value: String) -> Self {
+        self.flags.retain(|(earlier, _)| *earlier != name);
+        self.flags.push((name, value));
+        self
+    }
+
+    /// The command for a session that has got as far as the CLI's session `stored`, if any.
+    pub(crate) fn command(&self, cwd: &Path, stored: Option<&str>) -> std::io::Result<Command> {
+        let program = match self.program.components().count() {
+            0 | 1 => self.program.clone(),
+            _ => std::path::absolute(&self.program)?,
+        };
+        let mut command = Command::new(program).name("claude").current_dir(cwd);
+        if !self.inherit_env {
+            command = command.env_clear();
+        }
+        Ok(command
+            .args(self.arguments(stored))
+            .envs(self.env.clone())
+            .env("CLAUDE_CODE_EMIT_SESSION_STATE_EVENTS", "1")
+            .stdin(Stdin::Pipe)
+            .pipe_stdout()
+            .output_limit(1 << 20))
+    }
+
+    fn arguments(&self, stored: Option<&str>) -> Vec<OsString> {
+        let mut args = self.args.clone();
+        if stored.is_some() {
+            drop_session_id(&mut args);
+        }
+        args.extend(PROTOCOL.map(OsString::from));
+        let servers = json!({ "mcpServers": self.mcp_servers }).to_string();
+        let flags = (self.flags.iter().map(|(name, value)| (*name, value.as_str())))
+            .chain((!self.mcp_servers.is_empty()).then_some(("--mcp-config", &*servers)))
+            .chain(stored.or(self.resume.as_deref()).map(|id| ("--resume", id)));
+        for (name, value) in flags {
+            push_flag(&mut args, name, value);
+        }
+        if !has(&args, "--permission-mode") && !has(&args, "--dangerously-skip-permissions") {
+            push_flag(&mut args, "--permission-mode", "default");
+        }
+        if !has(&args, "--permission-prompt-tool") {
+            push_flag(&mut args, "--permission-prompt-tool", "stdio");
+        }
+        args
+    }
+}
+
+#[async_trait]
+impl Backend for ClaudeCode {
+    async fn run(&self, link: Link) -> anyhow::Result<()> {
+        crate::translate::serve(self, link).await
+    }
+}
+
+/// Leaves out the arguments and the environment, which may hold secrets.
+impl std::fmt::Debug for ClaudeCode {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("ClaudeCode").field("program", &self.program).finish_non_exhaustive()
+    }
+}
+
+fn comma_separated(items: impl IntoIterator<Item = impl Into<String>>) -> String {
+    items.into_iter().map(Into::into).collect::<Vec<_>>().join(",")
+}
+
+fn push_flag(args: &mut Vec<OsString>, name: &str, value: &str) {
+    if value.starts_with('-') {
+        // On its own, it would be read as another flag.
+        args.push(format!("{name}={value}").into());
+    } else {
+        args.extend([name.into(), value.into()]);
+    }
+}
+
+fn is_flag(arg: &OsString, name: &str) -> bool {
+    arg.to_str().is_some_and(|arg| arg.split('=').next() == Some(name))
+}
+
+fn has(args: &[OsString], name: &str) -> bool {
+    args.iter().any(|arg| is_flag(arg, name))
+}
+
+/// The CLI refuses to resume a conversation while it is told to give a new one that id.
+fn drop_session_id(args: &mut Vec<OsString>) {
+    if let Some(at) = args.iter().position(|arg| is_flag(arg, "--session-id")) {
+        let length = if args[at] == "--session-id" { 2 } else { 1 };
+        args.drain(at..args.len().min(at + length));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn line(claude: &ClaudeCode, stored: Option<&str>) -> String {
+        let args = claude.arguments(stored).join(" ".as_ref());
+        args.to_string_lossy().replace(&PROTOCOL.join(" "), "PROTOCOL")
+    }
+
+    #[test]
+    fn a_value_is_never_read_as_a_flag() {
+        let claude = ClaudeCode::new("claude").resume("--dangerously-skip-permissions");
+        assert_eq!(
+            line(&claude, None),
+            "PROTOCOL --resume=--dangerously-skip-permissions --permission-mode default \
+             --permission-prompt-tool stdio"
+        );
+    }
+
+    #[test]
+    fn the_callers_permission_flags_replace_the_defaults() {
+        let args = ["--permission-mode=plan", "--permission-prompt-tool", "mcp__gate__ask"];
+        assert_eq!(line(&ClaudeCode::new("claude").args(args), None), args.join(" ") + " PROTOCOL");
+    }
+
+    #[test]
+    fn the_stored_conversation_wins_over_the_first_one() {
+        let claude = ClaudeCode::new("claude").args(["--session-id", "a", "--bare"]).resume("b");
+        assert!(line(&claude, Some("c")).starts_with("--bare PROTOCOL --resume c --permission"));
+    }
+}

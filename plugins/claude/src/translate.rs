@@ -1,0 +1,357 @@
+//! Tells the host what the CLI says. Nothing here decides whether an answer is final.
+//!
+//! 1. A message is shown before the host hears what it means, so the terminal comes after it.
+//!    Only a turn's start is told first, since a slow consumer must not let the quiet time pass.
+//! 2. A prompt is written between turns, or while the CLI waits for a tool hook's answer. So a
+//!    `result` and an `idle` that were on their way already are never taken for its answer.
+
+use std::collections::HashSet;
+
+use anyhow::{Context, bail};
+use futures::FutureExt;
+use scopetree_host::{Event, Link, Message as Stored, SessionId, Task, Terminal, ToolUse};
+use serde_json::{Value, json};
+use tokio::sync::watch;
+
+use crate::calls::{Calls, result_of};
+use crate::cli::Cli;
+use crate::cost::Meter;
+use crate::input::Input;
+use crate::lines::Line;
+use crate::message::{self, text};
+use crate::requests::{self, Questions};
+use crate::turns::{Controls, Phase, Turns};
+use crate::{BackgroundTask, Block, ClaudeCode, Content, Kind, Message, SessionState, TurnResult};
+
+const STATE_VERSION: u64 = 1;
+const WARNINGS: usize = 20;
+
+/// Runs one process of the CLI, until it ends or the host closes the link's scope.
+pub(crate) async fn serve(options: &ClaudeCode, link: Link) -> anyhow::Result<()> {
+    let conversation = stored_conversation(&link).await?;
+    let command = options.command(link.session().cwd(), conversation.as_deref())?;
+    let calls = Calls::new(&link)?;
+    let mut cli = Cli::start(link.scope(), command, options.line_limit).await?;
+    let (turns, watched) = watch::channel(Turns::default());
+    link.set_control(Controls { input: cli.input.clone(), turns: watched });
+    link.set_quiet_time(Some(options.quiet_time));
+    let mut translator = Translator {
+        link: &link,
+        options,
+        input: cli.input.clone(),
+        questions: Questions::new(&link, &cli.input, &calls),
+        calls,
+        turns,
+        conversation,
+        meter: Meter::default(),
+        ambient: HashSet::new(),
+        last_reply: Value::Null,
+        last_terminal: None,
+        idle: true,
+        lost_a_line: false,
+        warnings: 0,
+    };
+
+    // The CLI reads its input in order, so the prompt need not wait for this reply.
+    let mut initialized = cli.input.request(requests::initialize()).boxed().fuse();
+    let mut silence = tokio::time::sleep(options.startup_limit).boxed();
+    let mut has_spoken = false;
+    translator.begin_turn().await?;
+    loop {
+        tokio::select! {
+            biased;
+            // Without its hooks the CLI would run tools that no guard has seen.
+            reply = &mut initialized => reply?,
+            () = &mut silence, if !has_spoken => bail!(
+                "the program sent no message within {:?}; is it Claude Code?{}",
+                options.startup_limit,
+                cli.last_words()
+            ),
+            () = link.wait_for_input(), if translator.phase() == Phase::Between => {
+                translator.begin_turn().await?;
+            }
+            line = cli.next() => match line? {
+                Some(Line::Message(message)) => {
+                    has_spoken = true;
+                    translator.message(message).await?;
+                }
+                Some(Line::Unreadable { start, request_id }) => {
+                    translator.pass_over(&start, request_id).await?;
+                }
+                None => return cli.ending(translator.phase() != Phase::Between).await,
+            },
+        }
+    }
+}
+
+async fn stored_conversation(link: &Link) -> anyhow::Result<Option<String>> {
+    let state = link.saved_state().await?;
+    let Some(claude) = state.get("claude_code") else { return Ok(None) };
+    let id = claude["session"].as_str().filter(|_| claude["version"] == STATE_VERSION);
+    Ok(Some(id.context("this session was stored by a newer version of scopetree")?.to_owned()))
+}
+
+struct Translator<'a> {
+    link: &'a Link,
+    options: &'a ClaudeCode,
+    input: Input,
+    questions: Questions,
+    calls: Calls,
+    turns: watch::Sender<Turns>,
+    /// The CLI's own session id, as stored.
+    conversation: Option<String>,
+    meter: Meter,
+    /// The tasks that hold nothing. The Stop hook's list does not mark them.
+    ambient: HashSet<String>,
+    /// The id of the main agent's latest reply, whose blocks come one a message.
+    last_reply: Value,
+    last_terminal: Option<Terminal>,
+    /// The CLI has said that it owes no turn, and has been given none since.
+    idle: bool,
+    /// A line of this turn could not be read.
+    lost_a_line: bool,
+    warnings: usize,
+}
+
+impl Translator<'_> {
+    fn phase(&self) -> Phase {
+        self.turns.borrow().phase
+    }
+
+    fn enter(&mut self, phase: Phase) {
+        self.turns.send_modify(|turns| turns.phase = phase);
+        self.link.turn_started();
+    }
+
+    async fn begin_turn(&mut self) -> anyhow::Result<()> {
+        self.enter(Phase::Prompted);
+        if self.forward_input().await? {
+            return Ok(());
+        }
+        // An empty prompt asks for the answer so far.
+        let terminal = match self.last_terminal.clone() {
+            Some(terminal) => terminal,
+            None => match self.link.session().messages().await?.pop() {
+                Some(Stored::Assistant { text, calls, .. }) if calls.is_empty() => {
+                    Terminal::answer(text)
+                }
+                _ => Terminal::error("there is no prompt to answer"),
+            },
+        };
+        self.end_turn(terminal).await;
+        if self.idle {
+            self.link.idle();
+        }
+        Ok(())
+    }
+
+    async fn forward_input(&mut self) -> anyhow::Result<bool> {
+        let Some(input) = self.link.take_input().await? else { return Ok(false) };
+        self.idle = false;
+        self.input.prompt(input.text().unwrap_or_default())?;
+        Ok(true)
+    }
+
+    async fn end_turn(&mut self, terminal: Terminal) {
+        if terminal != Terminal::blank() {
+            self.last_terminal = Some(terminal.clone());
+        }
+        self.lost_a_line = false;
+        self.link.turn_ended(terminal).await;
+        self.turns.send_modify(|turns| {
+            *turns = Turns { phase: Phase::Between, ended: turns.ended + 1 };
+        });
+    }
+
+    async fn message(&mut self, message: Message) -> anyhow::Result<()> {
+        let raw = message.raw();
+        match text(raw, "type") {
+            "control_request" => self.request(text(raw, "request_id"), &raw["request"]).await?,
+            "control_cancel_request" => self.questions.withdraw(text(raw, "request_id")),
+            "control_response" => self.input.replied(&raw["response"]),
+            "keep_alive" => {}
+            _ => self.news(raw, message.kind()).await?,
+        }
+        Ok(())
+    }
+
+    async fn news(&mut self, raw: &Value, kind: Kind<'_>) -> anyhow::Result<()> {
+        if let Kind::Init { .. } = kind {
+            self.idle = false;
+            self.enter(Phase::Running);
+        }
+        if self.options.all_messages || !has_other_form(&kind) {
+            self.link.emit(Event::backend(self.link.session().id(), raw.clone())).await;
+        }
+        match kind {
+            Kind::Init { session_id: Some(id), .. } => self.remember(id).await?,
+            Kind::Assistant(content) => self.assistant(&raw["message"], content).await?,
+            Kind::User(content) => self.tool_results(content).await?,
+            Kind::Tasks(Some(tasks)) => {
+                let ambient = tasks.iter().filter(|task| task.ambient);
+                self.ambient = ambient.map(|task| task.id.to_owned()).collect();
+                self.set_tasks(&tasks);
+            }
+            Kind::Tasks(None) => self.warn("ignored a malformed list of tasks").await,
+            Kind::State(state) => self.state(state).await,
+            Kind::Result(result) => {
+                self.link.add_usage(self.meter.read(raw));
+                self.end_turn(terminal_of(&result)).await;
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    async fn remember(&mut self, id: &str) -> anyhow::Result<()> {
+        if self.conversation.as_deref() != Some(id) {
+            let state = json!({ "claude_code": { "version": STATE_VERSION, "session": id } });
+            self.link.save_state(state).await?;
+            self.conversation = Some(id.to_owned());
+        }
+        Ok(())
+    }
+
+    async fn state(&mut self, state: SessionState) {
+        self.link.set_quiet_time(None);
+        self.idle = state == SessionState::Idle && self.phase() != Phase::Prompted;
+        if self.idle && self.phase() == Phase::Running && self.lost_a_line {
+            self.end_turn(Terminal::error("Claude Code's result could not be read")).await;
+        }
+        if self.idle && self.phase() == Phase::Between {
+            self.link.idle();
+        }
+    }
+
+    fn speaker(&self, content: &Content<'_>) -> SessionId {
+        content.subagent.map_or_else(|| self.link.session().id().clone(), SessionId::from)
+    }
+
+    async fn assistant(&mut self, reply: &Value, content: Content<'_>) -> anyhow::Result<()> {
+        let (speaker, mut said, mut calls) = (self.speaker(&content), String::new(), Vec::new());
+        for block in content.blocks {
+            match block {
+                Block::Text(text) => {
+                    said.push_str(text);
+                    self.link.emit(Event::text(&speaker, text)).await;
+                }
+                Block::ToolUse { id, name, input } => {
+                    let call = ToolUse::new(name, input.clone()).with_id(id);
+                    self.calls.open(&call)?;
+                    self.link.emit(Event::tool_call(&speaker, &call)).await;
+                    calls.push(call);
+                }
+                _ => {}
+            }
+        }
+        if content.subagent.is_some() {
+            return Ok(());
+        }
+        if !said.is_empty() || !calls.is_empty() {
+            self.link.record(Stored::assistant(said, calls)).await?;
+        }
+        // The CLI words an API error as a reply of this model.
+        if reply["id"] != self.last_reply && reply["model"] != "<synthetic>" {
+            self.last_reply = reply["id"].clone();
+            self.link.count_model_call()?;
+        }
+        Ok(())
+    }
+
+    async fn tool_results(&mut self, content: Content<'_>) -> anyhow::Result<()> {
+        let speaker = self.speaker(&content);
+        for block in content.blocks {
+            let Block::ToolResult { id, content: output, is_error } = block else { continue };
+            let (call, result) = (self.calls.close(id), result_of(output, is_error));
+            self.link.report_tool(call.clone(), result.clone()).await;
+            if content.subagent.is_none() {
+                let stored = Stored::tool_result(&call, result.output.clone(), is_error);
+                self.link.record(stored).await?;
+            }
+            self.link.emit(Event::tool_result(&speaker, &call, result.output, is_error)).await;
+        }
+        Ok(())
+    }
+
+    async fn request(&mut self, id: &str, request: &Value) -> anyhow::Result<()> {
+        let hook = &request["input"];
+        match (text(request, "subtype"), text(hook, "hook_event_name")) {
+            ("can_use_tool", _) => self.questions.approve(id, request),
+            ("hook_callback", "PreToolUse") => {
+                // Rule 2: this is the running turn's next step.
+                let of_main_agent = self.phase() == Phase::Running && hook["agent_id"].is_null();
+                if of_main_agent && self.link.wait_for_input().now_or_never().is_some() {
+                    self.forward_input().await?;
+                }
+                self.questions.check(id, hook)
+            }
+            ("hook_callback", event) => {
+                if event == "Stop" {
+                    self.snapshots(hook).await;
+                }
+                self.input.answer(id, Ok(json!({})))
+            }
+            (other, _) => self.input.answer(id, Err(format!("the host does not serve {other:?}"))),
+        }
+    }
+
+    /// The Stop hook's two lists, each judged by itself. An older CLI leaves them out.
+    async fn snapshots(&mut self, hook: &Value) {
+        match hook.get("background_tasks").map(message::hook_tasks) {
+            Some(Some(tasks)) => self.set_tasks(&tasks),
+            Some(None) => self.warn("ignored a malformed list of tasks").await,
+            None => {}
+        }
+        match hook.get("session_crons").map(message::wakes) {
+            Some(Some(wakes)) => {
+                if let Err(error) = self.link.set_wakes(wakes).await {
+                    self.warn(&format!("could not keep a list of wakes: {error}")).await;
+                }
+            }
+            Some(None) => self.warn("ignored a malformed list of wakes").await,
+            None => {}
+        }
+    }
+
+    fn set_tasks(&self, tasks: &[BackgroundTask<'_>]) {
+        let live = tasks.iter().filter(|task| !task.ambient && !self.ambient.contains(task.id));
+        self.link.set_tasks(live.map(|task| Task::new(task.id, task.description)).collect());
+    }
+
+    async fn pass_over(&mut self, start: &str, request: Option<String>) -> anyhow::Result<()> {
+        self.lost_a_line = true;
+        self.warn(&format!("passed over a line that is not a JSON message: {start:?}")).await;
+        request.map_or(Ok(()), |id| self.input.answer(&id, Err("unreadable request".into())))
+    }
+
+    async fn warn(&mut self, what: &str) {
+        self.warnings = self.warnings.saturating_add(1);
+        let more = if self.warnings == WARNINGS { " (no more warnings follow)" } else { "" };
+        if self.warnings <= WARNINGS {
+            let message = format!("Claude Code: {what}{more}");
+            self.link.emit(Event::warning(self.link.session().id(), message)).await;
+        }
+    }
+}
+
+/// Whether text and tool events say all that the message does.
+fn has_other_form(kind: &Kind<'_>) -> bool {
+    match kind {
+        Kind::Assistant(content) => (content.blocks.iter())
+            .all(|block| matches!(block, Block::Text(_) | Block::ToolUse { .. })),
+        Kind::User(content) => {
+            content.blocks.iter().all(|block| matches!(block, Block::ToolResult { .. }))
+        }
+        _ => false,
+    }
+}
+
+fn terminal_of(result: &TurnResult<'_>) -> Terminal {
+    match (result.is_error, result.text, &result.errors[..]) {
+        _ if result.is_blank => Terminal::blank(),
+        (false, text, _) => Terminal::answer(text),
+        (true, "", []) => Terminal::error(format!("the turn failed ({})", result.subtype)),
+        (true, "", errors) => Terminal::error(errors.join("; ")),
+        (true, text, _) => Terminal::error(text),
+    }
+}
