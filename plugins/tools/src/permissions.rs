@@ -1,4 +1,4 @@
-use scopetree_host::{Activation, Decision, Plugin, ToolUse, async_trait};
+use scopetree_host::{Activation, Decision, Plugin, ToolCall, ToolUse, async_trait};
 use serde::{Deserialize, Serialize};
 
 /// Tools that start no program of their own, and touch only the session's own jobs.
@@ -9,6 +9,7 @@ const HARMLESS: &[&str] = &["job_list", "job_output", "job_stop", "job_wait", "s
 /// A denied tool is refused and an allowed one runs. Of the rest, the tools that only read, wait
 /// for or stop the session's jobs run, and so does `subagent`, whose own calls are checked in turn.
 /// Any other, known or not, goes to the session's approver, and is refused if there is none.
+/// A backend's own tools can be denied here, but the backend says which of them need approval.
 ///
 /// A rule is a tool's name, the start of one followed by `*`, or `all`. Letter case matters.
 ///
@@ -49,10 +50,10 @@ impl Permissions {
         covers(&self.allow, tool) && !covers(&self.deny, tool)
     }
 
-    fn decide(&self, tool: &str) -> Decision {
+    fn decide(&self, tool: &str, foreign: bool) -> Decision {
         if covers(&self.deny, tool) {
             Decision::Deny(format!("the user has denied the tool `{tool}`"))
-        } else if covers(&self.allow, tool) || HARMLESS.contains(&tool) {
+        } else if foreign || covers(&self.allow, tool) || HARMLESS.contains(&tool) {
             Decision::Allow
         } else {
             Decision::Ask(format!("the tool `{tool}` needs the user's permission"))
@@ -81,6 +82,8 @@ impl Plugin for Permissions {
 
     async fn activate(&self, plugin: Activation) -> anyhow::Result<()> {
         let rules = std::sync::Arc::new(self.clone());
-        Ok(plugin.before_call(async move |_, call: ToolUse| Ok(rules.decide(&call.tool)))?)
+        Ok(plugin.before_call(async move |call: ToolCall, request: ToolUse| {
+            Ok(rules.decide(&request.tool, call.is_foreign()))
+        })?)
     }
 }

@@ -69,7 +69,7 @@ pub use scopetree;
 /// The version of `serde_json` whose `Value` appears in this API.
 pub use serde_json;
 
-pub use backend::{Agent, Backend, Control, Link, Task, Terminal};
+pub use backend::{Agent, Backend, Checked, Control, Link, Task, Terminal};
 pub use duration::{DurationArg, parse_duration};
 pub use error::{Error, ErrorCode};
 pub use event::{Event, Outcome, Released, Usage};

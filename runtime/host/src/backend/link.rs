@@ -7,7 +7,8 @@ use serde_json::Value;
 use crate::query::Signal;
 use crate::store::Write;
 use crate::{
-    Control, Error, Event, Message, Session, Task, Terminal, ToolResult, ToolUse, Usage, WakeSpec,
+    Checked, Control, Error, Event, Message, Session, Task, Terminal, ToolResult, ToolUse, Usage,
+    WakeSpec,
 };
 
 /// A backend's way to its session.
@@ -76,8 +77,8 @@ impl Link {
     }
 
     /// Puts a call that the backend runs itself before the hooks, and before the approver if a
-    /// hook asks. Returns the arguments to use.
-    pub async fn check_tool(&self, call: ToolUse) -> Result<Value, Error> {
+    /// hook asks.
+    pub async fn check_tool(&self, call: ToolUse) -> Result<Checked, Error> {
         crate::tool::check_foreign(&self.session, &self.scope, call, None).await
     }
 
@@ -86,8 +87,18 @@ impl Link {
         &self,
         call: ToolUse,
         reason: impl Into<String>,
-    ) -> Result<Value, Error> {
+    ) -> Result<Checked, Error> {
         crate::tool::check_foreign(&self.session, &self.scope, call, Some(reason.into())).await
+    }
+
+    /// Asks only the approver, about a call that has passed [`check_tool`](Self::check_tool) and
+    /// that the hooks should not see, or rewrite, twice.
+    pub async fn ask_approver(
+        &self,
+        call: ToolUse,
+        reason: impl Into<String>,
+    ) -> Result<(), Error> {
+        crate::tool::approve(&self.session, &self.scope, call, reason.into()).await
     }
 
     /// Shows the hooks the result of a call that the backend ran itself.

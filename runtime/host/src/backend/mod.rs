@@ -73,6 +73,16 @@ impl Task {
     }
 }
 
+/// A call of a backend's own tool that may go ahead.
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub struct Checked {
+    /// The arguments to use.
+    pub input: serde_json::Value,
+    /// Whether the approver agreed to them, and so need not be asked again.
+    pub approved: bool,
+}
+
 /// How a turn ended.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Terminal {

@@ -22,6 +22,7 @@ struct Inner {
     session: Session,
     scope: Scope,
     nesting: usize,
+    foreign: bool,
     /// `None` once the call is over, so that a handle which outlives it holds nothing back.
     open: Mutex<Option<Open>>,
 }
@@ -34,10 +35,16 @@ struct Open {
 }
 
 impl ToolCall {
-    pub(super) fn new(id: &str, session: &Session, scope: Scope, nesting: usize) -> Self {
+    pub(super) fn new(
+        id: &str,
+        session: &Session,
+        scope: Scope,
+        nesting: usize,
+        foreign: bool,
+    ) -> Self {
         let (id, session, open) =
             (id.to_owned(), session.clone(), Mutex::new(Some(Open::default())));
-        Self(Arc::new(Inner { id, session, scope, nesting, open }))
+        Self(Arc::new(Inner { id, session, scope, nesting, foreign, open }))
     }
 
     /// The call's id.
@@ -48,6 +55,12 @@ impl ToolCall {
     /// The session that calls.
     pub fn session(&self) -> &Session {
         &self.0.session
+    }
+
+    /// Whether the tool is a backend's own, such as Claude Code's `Bash`. The host does not run
+    /// it, and the backend's own rules decide whether it needs approval.
+    pub fn is_foreign(&self) -> bool {
+        self.0.foreign
     }
 
     /// A scope that closes when the call ends. Work that should outlast it is a job.

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 pub use self::call::ToolCall;
-pub(crate) use self::pipeline::{check_foreign, report_foreign, run};
+pub(crate) use self::pipeline::{approve, check_foreign, report_foreign, run};
 pub use self::reply::{Decision, Reply, ToolResult};
 use crate::Error;
 use crate::text::shorten;

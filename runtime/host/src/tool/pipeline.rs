@@ -3,7 +3,6 @@ use std::sync::{Arc, Mutex};
 use futures::FutureExt;
 use futures::future::BoxFuture;
 use scopetree::Scope;
-use serde_json::Value;
 
 use super::reply::Step;
 use crate::event::weight_of;
@@ -11,7 +10,7 @@ use crate::monitor::lock;
 use crate::plugin::Lease;
 use crate::text::{nearest, shorten};
 use crate::{Approval, ApprovalRequest, Decision, Error, ErrorCode, Receipt, Session};
-use crate::{ToolCall, ToolResult, ToolUse};
+use crate::{Checked, ToolCall, ToolResult, ToolUse};
 
 /// Runs one call in a child of `parent`, and returns once that scope has closed.
 pub(crate) fn run<'a>(
@@ -21,7 +20,7 @@ pub(crate) fn run<'a>(
     caller: Option<&'a ToolCall>,
 ) -> BoxFuture<'a, (ToolResult, Receipt)> {
     async move {
-        let passage = Passage::open(session, parent, request, caller);
+        let passage = Passage::open(session, parent, request, caller, false);
         let scope = passage.call.scope();
         let result = scope.scoped("handler", async |_| Ok(passage.answer().await?)).await;
         let result = passage.bounded(result.unwrap_or_else(|cause| Error::from(cause).into()));
@@ -41,12 +40,29 @@ pub(crate) async fn check_foreign(
     parent: &Scope,
     request: ToolUse,
     ask: Option<String>,
-) -> Result<Value, Error> {
-    let input = parent.scoped("check", async |scope| {
-        let passage = Passage::new(session, scope, request, None);
-        Ok(passage.admit(ask).await?.1.input)
+) -> Result<Checked, Error> {
+    let checked = parent.scoped("check", async |scope| {
+        let passage = Passage::new(session, scope, request, None, true);
+        let (_, request, approved) = passage.admit(ask).await?;
+        Ok(Checked { input: request.input, approved })
     });
-    Ok(input.await?)
+    Ok(checked.await?)
+}
+
+/// Puts a call before the session's approver.
+pub(crate) async fn approve(
+    session: &Session,
+    scope: &Scope,
+    call: ToolUse,
+    reason: String,
+) -> Result<(), Error> {
+    let Some(approver) = session.approver() else { return Err(denied(reason)) };
+    let request = ApprovalRequest { session: session.id().clone(), call, reason };
+    match scope.scoped("approval", async |_| approver(request).await).await {
+        Ok(Approval::Allow) => Ok(()),
+        Ok(Approval::Deny(reason)) => Err(denied(reason)),
+        Err(cause) => Err(denied(format!("the approver failed: {}", cause.summary()))),
+    }
 }
 
 /// Shows the result of a call that a backend ran itself to the hooks.
@@ -56,7 +72,7 @@ pub(crate) async fn report_foreign(
     request: ToolUse,
     result: ToolResult,
 ) {
-    let passage = Passage::open(session, parent, request, None);
+    let passage = Passage::open(session, parent, request, None, true);
     lock(&passage.seen).1 = Some(result);
     let _ = passage.call.scope().close().await;
 }
@@ -71,9 +87,15 @@ struct Passage {
 }
 
 impl Passage {
-    fn new(session: &Session, scope: Scope, request: ToolUse, caller: Option<&ToolCall>) -> Self {
+    fn new(
+        session: &Session,
+        scope: Scope,
+        request: ToolUse,
+        caller: Option<&ToolCall>,
+        foreign: bool,
+    ) -> Self {
         let nesting = caller.map_or(0, |caller| caller.nesting() + 1);
-        let call = ToolCall::new(&request.id, session, scope, nesting);
+        let call = ToolCall::new(&request.id, session, scope, nesting, foreign);
         let inherited = caller.and_then(ToolCall::lease);
         Self { call, inherited, seen: Arc::new(Mutex::new((request, None))) }
     }
@@ -84,9 +106,10 @@ impl Passage {
         parent: &Scope,
         request: ToolUse,
         caller: Option<&ToolCall>,
+        foreign: bool,
     ) -> Self {
         let scope = parent.child(format!("call {}", shorten(&request.tool, 64)));
-        let passage = Self::new(session, scope.clone(), request, caller);
+        let passage = Self::new(session, scope.clone(), request, caller, foreign);
         let (call, seen) = (passage.call.clone(), passage.seen.clone());
         let inherited = passage.inherited.clone();
         let _ = scope.defer(async move |_| {
@@ -105,7 +128,7 @@ impl Passage {
     }
 
     async fn answer(&self) -> Result<ToolResult, Error> {
-        let (lease, request) = self.admit(None).await?;
+        let (lease, request, _) = self.admit(None).await?;
         let Some(tool) = lease.registry().tool(&request.tool).cloned() else {
             let names = lease.registry().tools.iter().map(|tool| tool.spec().name.as_str());
             let hint =
@@ -132,7 +155,8 @@ impl Passage {
     }
 
     /// Takes the call past the hooks and the approver, into the generation that will run it.
-    async fn admit(&self, ask: Option<String>) -> Result<(Lease, ToolUse), Error> {
+    /// Also says whether the approver agreed to it.
+    async fn admit(&self, ask: Option<String>) -> Result<(Lease, ToolUse, bool), Error> {
         let original = lock(&self.seen).0.clone();
         let mut approved: Option<ToolUse> = None;
         let mut lease = self.enter().await;
@@ -141,16 +165,17 @@ impl Passage {
             let Some(reason) =
                 asked.or(ask.clone()).filter(|_| approved.as_ref() != Some(&request))
             else {
-                return Ok((lease, request));
+                let approved = approved.as_ref() == Some(&request);
+                return Ok((lease, request, approved));
             };
             // A person may take minutes to answer, and no rebuild should wait for that.
             let asked_by = Arc::downgrade(lease.registry());
             self.call.set_lease(None);
             drop(lease);
-            self.approve(request.clone(), reason).await?;
+            approve(self.session(), self.call.scope(), request.clone(), reason).await?;
             lease = self.enter().await;
             if asked_by.as_ptr() == Arc::as_ptr(lease.registry()) {
-                return Ok((lease, request));
+                return Ok((lease, request, true));
             }
             approved = Some(request);
         }
@@ -198,16 +223,6 @@ impl Passage {
             }
         }
         Ok((request, ask))
-    }
-
-    async fn approve(&self, call: ToolUse, reason: String) -> Result<(), Error> {
-        let Some(approver) = self.session().approver() else { return Err(denied(reason)) };
-        let request = ApprovalRequest { session: self.session().id().clone(), call, reason };
-        match self.call.scope().scoped("approval", async |_| approver(request).await).await {
-            Ok(Approval::Allow) => Ok(()),
-            Ok(Approval::Deny(reason)) => Err(denied(reason)),
-            Err(cause) => Err(denied(format!("the approver failed: {}", cause.summary()))),
-        }
     }
 
     fn bounded(&self, result: ToolResult) -> ToolResult {

@@ -1,6 +1,7 @@
 //! The host's rules, through its public API, on the paused clock.
 
 mod calls;
+mod foreign;
 mod hold;
 mod jobs;
 mod notices;
