@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use clap::{ArgGroup, Args};
+use scopetree_claude::ClaudeCode;
 use scopetree_host::{Agent, Backend, parse_duration};
 use scopetree_llm::Llm;
 
@@ -54,7 +55,7 @@ impl BackendArgs {
         }
         let backend = match (&self.model, &self.claude) {
             (Some(model), _) => self.model(model)?,
-            (_, Some(program)) => self.claude(program)?,
+            (_, Some(program)) => Arc::new(ClaudeCode::new(program).args(&self.claude_args)),
             (None, None) => return Err(Failure::usage("pass --script, --model or --claude")),
         };
         Ok(Choice::Ready(backend))
@@ -75,11 +76,6 @@ impl BackendArgs {
             llm = llm.stall_timeout(timeout);
         }
         Ok(Arc::new(Agent::new(llm.build().map_err(Failure::usage)?)))
-    }
-
-    fn claude(&self, _program: &std::path::Path) -> Result<Arc<dyn Backend>, Failure> {
-        let _ = &self.claude_args;
-        Err(Failure::usage("--claude is not available in this build"))
     }
 }
 

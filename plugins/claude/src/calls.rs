@@ -1,15 +1,30 @@
 //! The tool calls that await their results.
 
-use std::collections::HashMap;
+use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use scopetree_host::{Error, ErrorCode, Link, ToolResult, ToolUse};
+use scopetree_host::{Checked, Error, ErrorCode, Link, ToolResult, ToolUse};
 use serde_json::Value;
 
-pub(crate) const OPEN_CALLS: usize = 4096;
+/// Past this the oldest is forgotten, since the CLI need not show every result.
+pub(crate) const OPEN_CALLS: usize = 1024;
 
 #[derive(Clone, Default)]
-pub(crate) struct Calls(Arc<Mutex<HashMap<String, ToolUse>>>);
+pub(crate) struct Calls(Arc<Mutex<VecDeque<Open>>>);
+
+struct Open {
+    /// With the arguments as the hooks left them.
+    call: ToolUse,
+    passage: Passage,
+}
+
+/// How far a call has come.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) enum Passage {
+    Unchecked,
+    PastHooks,
+    Approved,
+}
 
 impl Calls {
     /// The hooks also hear of the calls that are still open when `link`'s scope closes.
@@ -18,7 +33,7 @@ impl Calls {
         let (left, reporter) = (calls.clone(), link.clone());
         link.scope().defer(async move |_| {
             let left = std::mem::take(&mut *left.lock());
-            for call in left.into_values() {
+            for Open { call, .. } in left {
                 let error = Error::new(ErrorCode::Cancelled, "Claude Code ended during the call");
                 reporter.report_tool(call, error.into()).await;
             }
@@ -27,29 +42,37 @@ impl Calls {
         Ok(calls)
     }
 
-    /// Keeps a call that is known already as it is, since a hook may have rewritten it.
-    pub(crate) fn open(&self, call: &ToolUse) -> anyhow::Result<()> {
+    /// Leaves a known call as it is, since a hook may have rewritten it.
+    pub(crate) fn open(&self, call: &ToolUse) {
         let mut calls = self.lock();
-        anyhow::ensure!(
-            calls.len() < OPEN_CALLS,
-            "Claude Code has left {OPEN_CALLS} tool calls without a result"
-        );
-        calls.entry(call.id.clone()).or_insert_with(|| call.clone());
-        Ok(())
-    }
-
-    /// Notes the arguments that the call runs with.
-    pub(crate) fn rewrite(&self, id: &str, input: &Value) {
-        if let Some(call) = self.lock().get_mut(id) {
-            call.input.clone_from(input);
+        if calls.iter().all(|open| open.call.id != call.id) {
+            if calls.len() == OPEN_CALLS {
+                calls.pop_front();
+            }
+            calls.push_back(Open { call: call.clone(), passage: Passage::Unchecked });
         }
     }
 
-    pub(crate) fn close(&self, id: &str) -> ToolUse {
-        self.lock().remove(id).unwrap_or_else(|| ToolUse::new("", Value::Null).with_id(id))
+    pub(crate) fn passed(&self, id: &str, checked: &Checked) {
+        if let Some(open) = self.lock().iter_mut().find(|open| open.call.id == id) {
+            open.call.input.clone_from(&checked.input);
+            open.passage = if checked.approved { Passage::Approved } else { Passage::PastHooks };
+        }
     }
 
-    fn lock(&self) -> MutexGuard<'_, HashMap<String, ToolUse>> {
+    /// With other arguments than those that passed, a call starts again.
+    pub(crate) fn passage(&self, call: &ToolUse) -> Passage {
+        let calls = self.lock();
+        calls.iter().find(|open| open.call == *call).map_or(Passage::Unchecked, |open| open.passage)
+    }
+
+    pub(crate) fn close(&self, id: &str) -> ToolUse {
+        let mut calls = self.lock();
+        let open = calls.iter().position(|open| open.call.id == id).and_then(|at| calls.remove(at));
+        open.map_or_else(|| ToolUse::new("", Value::Null).with_id(id), |open| open.call)
+    }
+
+    fn lock(&self) -> MutexGuard<'_, VecDeque<Open>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

@@ -13,7 +13,7 @@ use tokio::sync::{mpsc, oneshot};
 
 use crate::message::text;
 
-const QUEUED_LINES: usize = 1024;
+const QUEUED_LINES: usize = 4096;
 
 /// A queue in front of the CLI's stdin. Sending never waits, so the reader of its stdout can
 /// send, and the two never block each other.

@@ -28,6 +28,7 @@ mod lines;
 mod message;
 mod options;
 mod requests;
+mod tasks;
 mod translate;
 mod turns;
 

@@ -3,10 +3,10 @@
 use std::collections::HashMap;
 
 use scopetree::Fiber;
-use scopetree_host::{Error, Link, ToolUse};
+use scopetree_host::{Link, ToolUse};
 use serde_json::{Value, json};
 
-use crate::calls::{Calls, OPEN_CALLS};
+use crate::calls::{Calls, OPEN_CALLS, Passage};
 use crate::input::Input;
 use crate::message::text;
 
@@ -41,14 +41,15 @@ impl Questions {
 
     /// A `PreToolUse` hook, which comes before every call.
     pub(crate) fn check(&mut self, id: &str, hook: &Value) -> anyhow::Result<()> {
-        let call = call_in(hook, "tool_input");
-        let (link, asked) = (self.link.clone(), call.clone());
-        let original = call.input.clone();
-        self.ask(id, &call, async move { link.check_tool(asked).await }, move |verdict| {
+        let (link, calls, call) =
+            (self.link.clone(), self.calls.clone(), call_in(hook, "tool_input"));
+        calls.open(&call);
+        self.answer_with(id, async move {
+            let verdict = link.check_tool(call.clone()).await;
             // No decision is ever `allow`, which would skip the CLI's own permission rules.
-            let mut output = match verdict {
-                Ok(input) if input == original => return json!({}),
-                Ok(input) => json!({ "updatedInput": input }),
+            let mut output = match verdict.inspect(|checked| calls.passed(&call.id, checked)) {
+                Ok(checked) if checked.input == call.input => return json!({}),
+                Ok(checked) => json!({ "updatedInput": checked.input }),
                 Err(refusal) => json!({
                     "permissionDecision": "deny",
                     "permissionDecisionReason": refusal.to_string(),
@@ -61,13 +62,23 @@ impl Questions {
 
     /// A `can_use_tool` request, for a call that the CLI's own rules do not allow.
     pub(crate) fn approve(&mut self, id: &str, request: &Value) -> anyhow::Result<()> {
-        let call = call_in(request, "input");
-        let reason = format!("{} needs permission", call.tool);
-        let (link, asked) = (self.link.clone(), call.clone());
-        let approval = async move { link.approve_tool(asked, reason).await };
-        self.ask(id, &call, approval, |verdict| match verdict {
-            Ok(input) => json!({ "behavior": "allow", "updatedInput": input }),
-            Err(refusal) => json!({ "behavior": "deny", "message": refusal.to_string() }),
+        let (link, calls, call) =
+            (self.link.clone(), self.calls.clone(), call_in(request, "input"));
+        let reason = format!("the tool `{}` needs the user's permission", call.tool);
+        self.answer_with(id, async move {
+            let verdict = match calls.passage(&call) {
+                Passage::Approved => Ok(call.input),
+                Passage::PastHooks => {
+                    link.ask_approver(call.clone(), reason).await.map(|()| call.input)
+                }
+                Passage::Unchecked => (link.approve_tool(call.clone(), reason).await)
+                    .inspect(|checked| calls.passed(&call.id, checked))
+                    .map(|checked| checked.input),
+            };
+            match verdict {
+                Ok(input) => json!({ "behavior": "allow", "updatedInput": input }),
+                Err(refusal) => json!({ "behavior": "deny", "message": refusal.to_string() }),
+            }
         })
     }
 
@@ -78,25 +89,20 @@ impl Questions {
         }
     }
 
-    fn ask(
+    fn answer_with(
         &mut self,
         id: &str,
-        call: &ToolUse,
-        verdict: impl Future<Output = Result<Value, Error>> + Send + 'static,
-        word: impl FnOnce(Result<Value, Error>) -> Value + Send + 'static,
+        answer: impl Future<Output = Value> + Send + 'static,
     ) -> anyhow::Result<()> {
         self.open.retain(|_, fiber| !fiber.is_finished());
-        anyhow::ensure!(
-            self.open.len() < OPEN_CALLS,
-            "Claude Code has asked about {OPEN_CALLS} tool calls at once"
-        );
-        let (input, calls) = (self.input.clone(), self.calls.clone());
-        let (request, call) = (id.to_owned(), call.id.clone());
-        let fiber = self.link.scope().fork("permission", async move |_| {
-            let verdict = verdict.await.inspect(|input| calls.rewrite(&call, input));
-            input.answer(&request, Ok(word(verdict)))
-        });
-        self.open.insert(id.to_owned(), fiber);
+        if self.open.len() >= OPEN_CALLS {
+            let refusal = format!("{OPEN_CALLS} tool calls already wait for permission");
+            return self.input.answer(id, Err(refusal));
+        }
+        let (input, request) = (self.input.clone(), id.to_owned());
+        let reply = async move |_| input.answer(&request, Ok(answer.await));
+        self.withdraw(id);
+        self.open.insert(id.to_owned(), self.link.scope().fork("permission", reply));
         Ok(())
     }
 }

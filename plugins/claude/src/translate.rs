@@ -5,11 +5,9 @@
 //! 2. A prompt is written between turns, or while the CLI waits for a tool hook's answer. So a
 //!    `result` and an `idle` that were on their way already are never taken for its answer.
 
-use std::collections::HashSet;
-
 use anyhow::{Context, bail};
 use futures::FutureExt;
-use scopetree_host::{Event, Link, Message as Stored, SessionId, Task, Terminal, ToolUse};
+use scopetree_host::{Event, Link, Message as Stored, SessionId, Terminal, ToolUse};
 use serde_json::{Value, json};
 use tokio::sync::watch;
 
@@ -20,8 +18,9 @@ use crate::input::Input;
 use crate::lines::Line;
 use crate::message::{self, text};
 use crate::requests::{self, Questions};
+use crate::tasks::Tasks;
 use crate::turns::{Controls, Phase, Turns};
-use crate::{BackgroundTask, Block, ClaudeCode, Content, Kind, Message, SessionState, TurnResult};
+use crate::{Block, ClaudeCode, Content, Kind, Message, SessionState, TurnResult};
 
 const STATE_VERSION: u64 = 1;
 const WARNINGS: usize = 20;
@@ -44,7 +43,7 @@ pub(crate) async fn serve(options: &ClaudeCode, link: Link) -> anyhow::Result<()
         turns,
         conversation,
         meter: Meter::default(),
-        ambient: HashSet::new(),
+        tasks: Tasks::default(),
         last_reply: Value::Null,
         last_terminal: None,
         idle: true,
@@ -101,8 +100,7 @@ struct Translator<'a> {
     /// The CLI's own session id, as stored.
     conversation: Option<String>,
     meter: Meter,
-    /// The tasks that hold nothing. The Stop hook's list does not mark them.
-    ambient: HashSet<String>,
+    tasks: Tasks,
     /// The id of the main agent's latest reply, whose blocks come one a message.
     last_reply: Value,
     last_terminal: Option<Terminal>,
@@ -188,9 +186,16 @@ impl Translator<'_> {
             Kind::Assistant(content) => self.assistant(&raw["message"], content).await?,
             Kind::User(content) => self.tool_results(content).await?,
             Kind::Tasks(Some(tasks)) => {
-                let ambient = tasks.iter().filter(|task| task.ambient);
-                self.ambient = ambient.map(|task| task.id.to_owned()).collect();
-                self.set_tasks(&tasks);
+                self.tasks.note_ambient(&tasks);
+                self.link.set_tasks(self.tasks.live(&tasks));
+            }
+            Kind::TaskEnded { id, status, summary } => {
+                let session = self.link.session().id();
+                if let Some(mut notice) = self.tasks.ended(session, id, status, summary) {
+                    // A subagent that is revived ends again, under the same id.
+                    notice.id.extend(raw["run_id"].as_str().map(|run| format!("_{run}")));
+                    self.link.emit(Event::Notice(notice.into())).await;
+                }
             }
             Kind::Tasks(None) => self.warn("ignored a malformed list of tasks").await,
             Kind::State(state) => self.state(state).await,
@@ -237,7 +242,7 @@ impl Translator<'_> {
                 }
                 Block::ToolUse { id, name, input } => {
                     let call = ToolUse::new(name, input.clone()).with_id(id);
-                    self.calls.open(&call)?;
+                    self.calls.open(&call);
                     self.link.emit(Event::tool_call(&speaker, &call)).await;
                     calls.push(call);
                 }
@@ -298,7 +303,7 @@ impl Translator<'_> {
     /// The Stop hook's two lists, each judged by itself. An older CLI leaves them out.
     async fn snapshots(&mut self, hook: &Value) {
         match hook.get("background_tasks").map(message::hook_tasks) {
-            Some(Some(tasks)) => self.set_tasks(&tasks),
+            Some(Some(tasks)) => self.link.set_tasks(self.tasks.live(&tasks)),
             Some(None) => self.warn("ignored a malformed list of tasks").await,
             None => {}
         }
@@ -311,11 +316,6 @@ impl Translator<'_> {
             Some(None) => self.warn("ignored a malformed list of wakes").await,
             None => {}
         }
-    }
-
-    fn set_tasks(&self, tasks: &[BackgroundTask<'_>]) {
-        let live = tasks.iter().filter(|task| !task.ambient && !self.ambient.contains(task.id));
-        self.link.set_tasks(live.map(|task| Task::new(task.id, task.description)).collect());
     }
 
     async fn pass_over(&mut self, start: &str, request: Option<String>) -> anyhow::Result<()> {
