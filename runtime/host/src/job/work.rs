@@ -93,6 +93,11 @@ impl Ending {
         Self::new(JobState::Stopped)
     }
 
+    /// Something other than this host stopped it at its time limit.
+    pub fn timed_out() -> Self {
+        Self::new(JobState::TimedOut)
+    }
+
     /// A process exited: a success if `code` is 0, otherwise a failure.
     pub fn exited(code: i32) -> Self {
         let state = if code == 0 { JobState::Completed } else { JobState::Failed };

@@ -194,3 +194,24 @@ async fn limits_unknown_jobs_and_closed_sessions_are_refused_clearly() {
     );
     test.close().await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn work_can_report_a_timeout_that_was_enforced_elsewhere() {
+    struct Overdue;
+
+    #[async_trait]
+    impl Work for Overdue {
+        async fn wait(&self) -> Ending {
+            Ending::timed_out()
+        }
+
+        async fn stop(&self, _: Duration) -> Vec<String> {
+            Vec::new()
+        }
+    }
+
+    let test = TestHost::start(NONE).await;
+    test.session().start_work(JobSpec::new("slow"), async |_| Ok(Overdue)).await.unwrap();
+    assert_eq!(test.next_notice().await.status.state, JobState::TimedOut);
+    test.close().await;
+}
