@@ -76,13 +76,17 @@ impl Shell {
         self
     }
 
-    fn environment(&self, memory: &Memory, arguments: &ShellArguments) -> Environment {
-        let hidden = |name: &str| {
+    /// The variables of this process that a job starts with: all that are not hidden.
+    pub fn inherited_env(&self) -> impl Iterator<Item = (std::ffi::OsString, std::ffi::OsString)> {
+        let hidden = move |name: &str| {
             let listed = |names: &[String]| names.iter().any(|listed| listed == name);
             (keys::is_host_key(name) || listed(&self.hide_env)) && !listed(&self.pass_env)
         };
-        let mut environment: Environment =
-            std::env::vars_os().filter(|(name, _)| !name.to_str().is_some_and(hidden)).collect();
+        std::env::vars_os().filter(move |(name, _)| !name.to_str().is_some_and(hidden))
+    }
+
+    fn environment(&self, memory: &Memory, arguments: &ShellArguments) -> Environment {
+        let mut environment: Environment = self.inherited_env().collect();
         memory.lock().apply_to(&mut environment);
         environment.extend(arguments.env.iter().flatten().map(|(k, v)| (k.into(), v.into())));
         environment
