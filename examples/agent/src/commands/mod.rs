@@ -2,6 +2,7 @@
 
 mod mcp;
 mod run;
+pub(crate) mod worker;
 
 use clap::Subcommand;
 
@@ -14,6 +15,8 @@ pub(crate) enum Command {
     Run(Box<run::RunArgs>),
     /// Serve the shell and job tools over MCP, on stdin and stdout
     Mcp(mcp::McpArgs),
+    /// Run the shell jobs that agents send to a Temporal queue
+    Worker(Box<worker::WorkerArgs>),
 }
 
 impl Command {
@@ -21,6 +24,7 @@ impl Command {
         match self {
             Self::Run(args) => run::run(*args, context).await,
             Self::Mcp(args) => mcp::run(args, context).await,
+            Self::Worker(args) => worker::run(*args, context).await,
         }
     }
 }

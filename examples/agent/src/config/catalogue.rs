@@ -16,6 +16,7 @@ pub(super) const CATALOGUE: &[(&str, Build)] = &[
     ("mcp", |entry| entry.plugin::<scopetree_mcp::McpPlugin>()),
     ("shell", shell),
     ("subagent", |entry| entry.plugin::<Subagents>()),
+    ("temporal", temporal),
     ("wake", |entry| entry.plugin::<Wakes>()),
 ];
 
@@ -28,4 +29,15 @@ fn audit(entry: &Entry<'_>) -> Result<PluginEntry, Problem> {
 
 fn shell(entry: &Entry<'_>) -> Result<PluginEntry, Problem> {
     Ok(KEY_VARIABLES.iter().copied().fold(entry.options()?, Shell::hide_env).into())
+}
+
+#[cfg(feature = "temporal")]
+fn temporal(entry: &Entry<'_>) -> Result<PluginEntry, Problem> {
+    let plugin: scopetree_temporal::Temporal = entry.options()?;
+    Ok(plugin.resolve_paths(|path| entry.path(path)).into())
+}
+
+#[cfg(not(feature = "temporal"))]
+fn temporal(entry: &Entry<'_>) -> Result<PluginEntry, Problem> {
+    Err(entry.problem(crate::commands::worker::NOT_BUILT))
 }
