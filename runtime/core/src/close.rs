@@ -1,9 +1,9 @@
+use std::fmt;
 use std::panic::Location;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
-use std::{fmt, mem};
 
 use crate::tree::{Closer, Kind, Node, Observer, Seen, Wait, context, flag};
 use crate::{Cause, NodeKind, NodeState, Scope};
@@ -22,14 +22,14 @@ impl Scope {
     /// close and returns `Ok`. See [`Close`] for what dropping the future does.
     #[inline]
     pub fn close(&self) -> Close {
-        Close(Progress::Unstarted(self.node.clone(), None))
+        Close { unstarted: Some(self.node.clone()), exit: None, progress: None }
     }
 
     /// Like [`close`](Self::close), but finalizers see `cause` as their [`Exit`](crate::Exit), so that
     /// they can roll back. The cause is not part of the result, and is ignored if the scope is closing
     /// already.
     pub fn close_with(&self, cause: Cause) -> Close {
-        Close(Progress::Unstarted(self.node.clone(), Some(cause)))
+        Close { unstarted: Some(self.node.clone()), exit: Some(cause), progress: None }
     }
 
     /// Starts closing the scope, and does not wait. Failures go to the parent, or to a later `close`.
@@ -111,19 +111,35 @@ impl Scope {
 /// The close starts on the first poll. From then on it finishes even if this future is dropped: a
 /// task takes over where it left off, and failures go to the parent or to a later `close`.
 #[must_use = "futures do nothing unless they are awaited; see `request_close`"]
-pub struct Close(Progress);
+pub struct Close {
+    unstarted: Option<Arc<Node>>,
+    exit: Option<Cause>,
+    /// Set only if the first poll could not finish.
+    progress: Option<Progress>,
+}
 
 enum Progress {
-    Unstarted(Arc<Node>, Option<Cause>),
     Driving(Closer),
     Watching(Wait),
-    Done,
 }
 
 impl Close {
     fn watching(node: Arc<Node>) -> Self {
         observe(&node);
-        Self(Progress::Watching(Wait::new(node, flag::CLOSED)))
+        let progress = Some(Progress::Watching(Wait::new(node, flag::CLOSED)));
+        Self { unstarted: None, exit: None, progress }
+    }
+
+    fn resume(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Cause>> {
+        let result = match self.progress.as_mut().expect("a close was polled after it finished") {
+            Progress::Driving(closer) => ready!(Pin::new(closer).poll(cx)).deliver_close(),
+            Progress::Watching(wait) => {
+                ready!(Pin::new(&mut *wait).poll(cx));
+                wait.node.deliver_close()
+            }
+        };
+        self.progress = None;
+        Poll::Ready(result)
     }
 }
 
@@ -139,41 +155,34 @@ impl Future for Close {
     type Output = Result<(), Cause>;
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        let progress = &mut self.get_mut().0;
-        if matches!(progress, Progress::Unstarted(..))
-            && let Progress::Unstarted(node, exit) = mem::replace(progress, Progress::Done)
-        {
-            if context::is_inside(&node) {
-                node.request_close(exit.as_ref());
-                return Poll::Ready(Ok(()));
-            }
-            observe(&node);
-            *progress = if node.start_close(exit.as_ref()) {
-                Progress::Driving(Closer::new(node))
-            } else {
-                Progress::Watching(Wait::new(node, flag::CLOSED))
-            };
+        let this = self.get_mut();
+        let Some(node) = this.unstarted.take() else { return this.resume(cx) };
+        if context::is_inside(&node) {
+            node.request_close(this.exit.as_ref());
+            return Poll::Ready(Ok(()));
         }
-        let result = match progress {
-            Progress::Driving(closer) => ready!(Pin::new(closer).poll(cx)).deliver_close(),
-            Progress::Watching(wait) => {
-                ready!(Pin::new(&mut *wait).poll(cx));
-                wait.node.deliver_close()
-            }
-            _ => panic!("a close was polled after it finished"),
-        };
-        *progress = Progress::Done;
-        Poll::Ready(result)
+        observe(&node);
+        let mut lone = None;
+        if !node.start_close_taking(this.exit.as_ref(), &mut lone) {
+            this.progress = Some(Progress::Watching(Wait::new(node, flag::CLOSED)));
+            return this.resume(cx);
+        }
+        let mut closer = Closer::new(node);
+        let polled = closer.poll_first(lone, cx);
+        if polled.is_pending() {
+            this.progress = Some(Progress::Driving(closer));
+        }
+        polled.map(|node| node.deliver_close())
     }
 }
 
 impl Drop for Close {
     #[inline]
     fn drop(&mut self) {
-        let node = match &self.0 {
-            Progress::Driving(closer) => closer.target(),
-            Progress::Watching(wait) => Some(&*wait.node),
-            Progress::Unstarted(..) | Progress::Done => None,
+        let node = match &self.progress {
+            Some(Progress::Driving(closer)) => closer.target(),
+            Some(Progress::Watching(wait)) => Some(&*wait.node),
+            None => None,
         };
         if let Some(node) = node.filter(|node| node.kind == Kind::Plain) {
             node.stop_observing();

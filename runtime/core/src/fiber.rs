@@ -1,9 +1,10 @@
 use std::fmt;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use crate::tree::rt::{self, JoinHandle};
-use crate::tree::{Admission, Kind, Observer, Origin, Task};
+use crate::tree::{Admission, Kind, Node, Observer, Origin, Task};
 use crate::{Cause, Exit, Name, Scope};
 
 /// A handle on work that runs on a task of its own, from [`Scope::fork`].
@@ -57,10 +58,7 @@ impl Scope {
         T: Send + 'static,
     {
         match self.node.open(origin, Admission::WhileOpen) {
-            Ok(node) => {
-                let task = rt::spawn(&self.node, Task::new(node.clone(), body));
-                Fiber { scope: Scope { node }, task }
-            }
+            Ok(node) => Fiber::start(&self.node, node, body),
             Err(node) => {
                 node.mark_refused();
                 Fiber { scope: Scope { node }, task: None }
@@ -70,6 +68,17 @@ impl Scope {
 }
 
 impl<T> Fiber<T> {
+    #[inline]
+    pub(crate) fn start<F, Fut>(parent: &Node, node: Arc<Node>, body: F) -> Self
+    where
+        F: FnOnce(Scope) -> Fut + Send + 'static,
+        Fut: Future<Output = anyhow::Result<T>> + Send + 'static,
+        T: Send + 'static,
+    {
+        let task = rt::spawn(parent, Task::new(node.clone(), body));
+        Self { scope: Scope { node }, task }
+    }
+
     /// Waits until the fiber and its cleanup have ended, and gives its result.
     ///
     /// A failure that is returned here is the caller's to handle, and no longer the scope's.
@@ -114,10 +123,12 @@ impl<T> Fiber<T> {
 }
 
 impl<T> Drop for Fiber<T> {
+    #[inline]
     fn drop(&mut self) {
         if self.task.is_some() {
             self.scope.node.stop_observing();
         }
+        self.scope.node.release_handle();
     }
 }
 

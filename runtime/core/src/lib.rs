@@ -74,7 +74,7 @@ pub use cause::{Catch, Cause};
 pub use close::{Close, CloseError, Straggler};
 pub use exit::Exit;
 pub use fiber::{Fiber, Join};
-pub use layer::{DependencyCycle, Layer};
+pub use layer::{DependencyCycle, Layer, SharedLayer};
 pub use name::Name;
 pub use reason::{Reason, ReasonKind};
 pub use schedule::Schedule;

@@ -2,7 +2,7 @@ use std::panic::Location;
 use std::sync::Arc;
 
 use crate::tree::{Finalizer, Kind, Origin};
-use crate::{Cause, Exit, Scope};
+use crate::{Cause, Exit, Fiber, Scope, scoped};
 
 impl Scope {
     /// Registers async cleanup, to run once when the scope closes, before anything registered earlier.
@@ -44,6 +44,9 @@ impl Scope {
     ///
     /// A closing scope drops `acquisition` unrun. If the scope starts closing meanwhile, the resource
     /// is released and the result is [closed](Cause::is_closed), never a released resource.
+    ///
+    /// Acquire the parts of a resource first, one after another. One acquired inside `acquisition` is
+    /// newer than that acquisition, so a close would release it without waiting.
     ///
     /// # Cancel safety
     ///
@@ -114,7 +117,10 @@ impl Scope {
         })
     }
 
-    /// Runs `work` to its end, whatever happens to the caller. A closing scope drops it unrun.
+    /// Runs `work` to its end, whatever happens to the caller.
+    ///
+    /// A closing scope drops it unrun, unless the caller is one of that scope's own finalizers or
+    /// uninterruptible regions.
     ///
     /// # Cancel safety
     ///
@@ -130,7 +136,10 @@ impl Scope {
         Fut: Future<Output = anyhow::Result<T>> + Send + 'static,
         T: Send + 'static,
     {
-        let (scope, origin) = (self.clone(), Origin::here("uninterruptible", Kind::Region));
-        async move { scope.fork_from(origin, |_| work).join().await }
+        let (parent, origin) = (self.node.clone(), Origin::here("uninterruptible", Kind::Region));
+        async move {
+            let node = scoped::open(Some(parent.clone()), origin)?;
+            Fiber::start(&parent, node, |_| work).join().await
+        }
     }
 }

@@ -122,7 +122,7 @@ impl Scope {
         self.child_from(Origin::here(name, Kind::Plain).with(options))
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn child_from(&self, origin: Origin) -> Scope {
         let (Ok(node) | Err(node)) = self.node.open(origin, Admission::WhileOpen);
         Self { node }

@@ -95,8 +95,8 @@ impl<F, Fut, T> Scoped<F, Fut, T> {
     }
 }
 
-/// Opens the node for an inline body, under `parent` or else under whatever runs the caller.
-fn open(parent: Option<Arc<Node>>, origin: Origin) -> Result<Arc<Node>, Cause> {
+/// Opens the node for a body that the caller awaits, under `parent` or else under whatever runs the caller.
+pub(crate) fn open(parent: Option<Arc<Node>>, origin: Origin) -> Result<Arc<Node>, Cause> {
     let location = origin.location;
     let (parent, admission) = match (parent, context::current()) {
         (None, None) => return Ok(Node::root(origin)),

@@ -39,8 +39,7 @@ pub(super) async fn run(
         Err(cause) => cause,
     };
     // Left with the scope during the rollback, in case this future is dropped meanwhile.
-    let is_kept = !home.is_closing();
-    if is_kept {
+    if !home.is_closing() {
         home.node.record(&cause);
     }
     match home.close_with(cause.clone()).await {

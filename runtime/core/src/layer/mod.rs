@@ -1,5 +1,6 @@
 mod build;
 mod plan;
+mod shared;
 
 use std::fmt;
 use std::panic::Location;
@@ -10,6 +11,7 @@ use futures::FutureExt;
 use futures::future::BoxFuture;
 
 pub use plan::DependencyCycle;
+pub use shared::SharedLayer;
 
 use crate::services::{Key, Service};
 use crate::{Cause, Scope, Services};

@@ -6,14 +6,19 @@ use std::task::{Context, Poll, Waker, ready};
 
 use tokio::time::Instant;
 
-use super::entries::Entry;
-use super::node::State;
+use super::entries::{Entries, Entry};
+use super::rt::MutexGuard;
+use super::state::State;
 use super::waiters::Wakeups;
 use super::{Finalizer, Kind, Node, context, flag, rt};
 use crate::Exit;
 
 /// A close yields after this many steps, so that a large tree does not starve other tasks.
 const STEPS_PER_POLL: u32 = 256;
+
+/// Fibers are woken this many at a time, so that they run while they are still in the cache, and
+/// fit in a worker's local queue.
+const FIBERS_PER_POLL: u32 = 128;
 
 /// The driver of a closing node (invariant 5). It resolves to the node once that is closed.
 pub(crate) struct Closer {
@@ -32,6 +37,8 @@ enum Step {
     Descend(Arc<Node>),
     StartAll(Vec<Entry>, Exit),
     Wait,
+    Yield,
+    LookAgain,
     Finish,
 }
 
@@ -53,11 +60,13 @@ impl Closer {
         }
     }
 
+    #[inline]
     fn node(&self) -> &Arc<Node> {
         self.node.as_ref().expect("a close was polled after it finished")
     }
 
     /// Polls a finalizer: for the first time if `exit` is given.
+    #[inline]
     fn finalize(
         &mut self,
         mut finalizer: Finalizer,
@@ -65,21 +74,31 @@ impl Closer {
         cx: &mut Context<'_>,
     ) -> Poll<()> {
         let is_first_poll = exit.is_some();
-        let mut result = Ok(());
-        let polled = context::enter(&mut self.node, || {
-            result = ready!(finalizer.poll(&mut exit, cx));
-            finalizer.clear();
-            Poll::Ready(())
-        });
-        if let Err(error) = result {
-            self.node().record(&self.node().failure(error, finalizer.location()));
+        let mut error = None;
+        let polled = context::enter(&mut self.node, || finalizer.poll(&mut exit, &mut error, cx));
+        if is_first_poll && error.is_none() && matches!(polled, Ok(Poll::Ready(()))) {
+            return Poll::Ready(());
+        }
+        self.settle(finalizer, is_first_poll, polled, error)
+    }
+
+    /// Deals with a finalizer that did anything but succeed at once.
+    fn settle(
+        &mut self,
+        mut finalizer: Finalizer,
+        is_first_poll: bool,
+        polled: std::thread::Result<Poll<()>>,
+        error: Option<anyhow::Error>,
+    ) -> Poll<()> {
+        let location = finalizer.location();
+        if let Some(error) = error {
+            self.node().record(&self.node().failure(error, location));
         }
         match polled {
             Ok(Poll::Ready(())) => {}
             Ok(Poll::Pending) => {
                 if is_first_poll {
-                    let finalizing = Some((finalizer.location(), Instant::now()));
-                    self.node().lock().extra().finalizing = finalizing;
+                    self.node().lock().extra_mut().finalizing = Some((location, Instant::now()));
                 }
                 self.waiting_on = Some(finalizer);
                 return Poll::Pending;
@@ -87,14 +106,36 @@ impl Closer {
             Err(payload) => {
                 let again = context::enter(&mut self.node, || finalizer.clear()).err();
                 for payload in std::iter::once(payload).chain(again) {
-                    self.node().record(&self.node().panic(payload, finalizer.location()));
+                    self.node().record(&self.node().panic(payload, location));
                 }
             }
         }
         if !is_first_poll {
-            self.node().lock().extra().finalizing = None;
+            self.node().lock().extra_mut().finalizing = None;
         }
         Poll::Ready(())
+    }
+
+    /// The first poll, after [`Node::start_close_taking`]. The commonest close, of a scope with one
+    /// finalizer, ends here.
+    #[inline]
+    pub(crate) fn poll_first(
+        &mut self,
+        lone: Option<Finalizer>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Arc<Node>> {
+        if let Some(lone) = lone {
+            ready!(self.finalize(lone, Some(Exit(None)), cx));
+            if self.node().try_finish(0) {
+                return self.done();
+            }
+        }
+        Pin::new(self).poll(cx)
+    }
+
+    #[inline]
+    fn done(&mut self) -> Poll<Arc<Node>> {
+        self.node.take().map_or(Poll::Pending, Poll::Ready)
     }
 }
 
@@ -115,12 +156,14 @@ impl Future for Closer {
                 }
                 Step::StartAll(round, exit) => this.node().start_all(round, &exit),
                 Step::Wait => return Poll::Pending,
+                Step::Yield => break,
+                Step::LookAgain => {}
                 Step::Finish if !this.node().try_finish(0) => {}
                 Step::Finish if this.levels_down > 0 => {
                     this.node = this.node().parent.clone();
                     this.levels_down -= 1;
                 }
-                Step::Finish => return this.node.take().map_or(Poll::Pending, Poll::Ready),
+                Step::Finish => return this.done(),
             }
         }
         cx.waker().wake_by_ref();
@@ -156,63 +199,80 @@ impl Node {
     fn next_step(&self, waker: &Waker) -> Step {
         let mut guard = self.lock();
         let state = &mut *guard;
-        if state.entries.is_empty() {
-            return Step::Finish;
-        }
-        if state.entries.awaited > 0 {
-            state.set_driver(waker);
-            return Step::Wait;
-        }
-        if self.has(flag::PARALLEL) {
-            return Step::StartAll(state.entries.take_round(), self.exit_in(state));
-        }
-        if let Some(finalizer) = state.entries.pop_finalizer() {
+        if let Some(finalizer) = state.take_lone() {
             return Step::Finalize(finalizer, self.exit_in(state));
         }
-        let mut wakeups = Wakeups::default();
-        let step = self.stop_top_children(state, &mut wakeups).map_or(Step::Wait, Step::Descend);
-        if matches!(step, Step::Wait) {
-            state.set_driver(waker);
+        if state.owns_nothing() {
+            return Step::Finish;
         }
+        let entries = state.entries();
+        if entries.awaited == 0 && entries.unvisited == 0 {
+            entries.pop_closed();
+            if self.has(flag::PARALLEL) && !entries.as_slice().is_empty() {
+                return Step::StartAll(entries.take_round(), self.exit_in(state));
+            }
+            if let Some(finalizer) = entries.pop_finalizer() {
+                return Step::Finalize(finalizer, self.exit_in(state));
+            }
+            match entries.as_slice().last() {
+                Some(Entry::Child(Some(top))) if top.kind != Kind::Fiber => {
+                    let top = top.clone();
+                    return self.stop_child(guard, top, waker);
+                }
+                Some(_) => entries.unvisited = entries.as_slice().len() as u32,
+                None => return Step::Finish,
+            }
+        }
+        let mut wakeups = Wakeups::default();
+        stop_batch_of_fibers(entries, &mut wakeups);
+        let step = if entries.unvisited > 0 {
+            Step::Yield
+        } else if entries.awaited > 0 {
+            state.set_driver(waker);
+            Step::Wait
+        } else {
+            Step::LookAgain
+        };
         drop(guard);
         wakeups.fire();
         step
     }
 
-    /// Stops the top child, with its neighbours if they are fibers. Returns it if it has no driver.
-    fn stop_top_children(&self, state: &mut State, wakeups: &mut Wakeups) -> Option<Arc<Node>> {
-        let Some(Entry::Child(Some(top))) = state.entries.as_slice().last() else { return None };
-        if top.kind != Kind::Fiber {
-            let top = top.clone();
-            let exit = if top.kind == Kind::Plain { self.exit_in(state) } else { Exit(None) };
-            state.entries.awaited = 1;
-            return top.stop_for_parent(&exit, wakeups).then_some(top);
+    fn stop_child(
+        &self,
+        mut state: MutexGuard<'_, State>,
+        child: Arc<Node>,
+        waker: &Waker,
+    ) -> Step {
+        let mut wakeups = Wakeups::default();
+        let exit = if child.kind == Kind::Plain { self.exit_in(&mut state) } else { Exit(None) };
+        let Some(is_driver) = child.stop_for_parent(&exit, &mut wakeups) else {
+            return Step::LookAgain;
+        };
+        state.entries().awaited = 1;
+        if !is_driver {
+            state.set_driver(waker);
         }
-        let mut awaited = 0;
-        for entry in state.entries.as_slice().iter().rev() {
-            match entry {
-                Entry::Child(None) => {}
-                Entry::Child(Some(fiber)) if fiber.kind == Kind::Fiber => {
-                    fiber.stop_for_parent(&Exit(None), wakeups);
-                    awaited += 1;
-                }
-                _ => break,
-            }
-        }
-        state.entries.awaited = awaited;
-        None
+        drop(state);
+        wakeups.fire();
+        if is_driver { Step::Descend(child) } else { Step::Wait }
     }
 
-    /// Called under the parent's lock (invariant 2). Returns whether the caller became the driver.
+    /// Called under the parent's lock (invariant 2), which must then count this node as awaited.
+    ///
+    /// Returns whether the caller became the driver, or `None` if the node is closed already.
     #[inline]
-    fn stop_for_parent(&self, parent_exit: &Exit, wakeups: &mut Wakeups) -> bool {
+    fn stop_for_parent(&self, parent_exit: &Exit, wakeups: &mut Wakeups) -> Option<bool> {
         let mut state = self.lock();
+        if self.has(flag::CLOSED) {
+            return None;
+        }
         self.set(&mut state, flag::AWAITED, 0);
         if !self.kind.is_shielded() {
             let exit = parent_exit.cause().filter(|_| self.kind == Kind::Plain);
             self.begin_closing(&mut state, exit, wakeups);
         }
-        self.take_over(&mut state)
+        Some(self.take_over(&mut state))
     }
 
     /// One round of a parallel close: starts every entry, newest first, and awaits them all.
@@ -224,11 +284,10 @@ impl Node {
                 Entry::Child(Some(child)) => {
                     let mut wakeups = Wakeups::default();
                     let mut state = self.lock();
-                    if child.has(flag::CLOSED) {
+                    let Some(is_driver) = child.stop_for_parent(exit, &mut wakeups) else {
                         continue;
-                    }
-                    state.entries.awaited += 1;
-                    let is_driver = child.stop_for_parent(exit, &mut wakeups);
+                    };
+                    state.entries().awaited += 1;
                     drop(state);
                     wakeups.fire();
                     if is_driver {
@@ -238,4 +297,20 @@ impl Node {
             }
         }
     }
+}
+
+/// Goes on down a run of neighbouring fibers and stops them, without waiting for any.
+fn stop_batch_of_fibers(entries: &mut Entries, wakeups: &mut Wakeups) {
+    let mut stopped = 0;
+    while entries.unvisited > 0 && stopped < FIBERS_PER_POLL {
+        entries.unvisited -= 1;
+        match &entries.as_slice()[entries.unvisited as usize] {
+            Entry::Child(None) => {}
+            Entry::Child(Some(child)) if child.kind == Kind::Fiber || child.has(flag::CLOSED) => {
+                stopped += u32::from(child.stop_for_parent(&Exit(None), wakeups).is_some());
+            }
+            _ => entries.unvisited = 0,
+        }
+    }
+    entries.awaited += stopped;
 }

@@ -5,12 +5,16 @@ use std::cell::RefCell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
-use super::rt::thread_local;
 use super::{Node, flag};
 
+#[cfg(not(scopetree_loom))]
 thread_local! {
     /// The nodes whose bodies or finalizers are being polled on this thread, outermost first.
-    #[allow(clippy::missing_const_for_thread_local, reason = "loom's macro has no const form")]
+    static ENTERED: RefCell<Vec<Arc<Node>>> = const { RefCell::new(Vec::new()) };
+}
+
+#[cfg(scopetree_loom)]
+loom::thread_local! {
     static ENTERED: RefCell<Vec<Arc<Node>>> = RefCell::new(Vec::new());
 }
 
@@ -45,11 +49,24 @@ pub(crate) fn current() -> Option<Arc<Node>> {
 }
 
 /// Whether the caller is run by `scope` or by something below it.
+#[inline]
 pub(crate) fn is_inside(scope: &Node) -> bool {
-    let is_below = |node: &Arc<Node>| {
-        let levels = node.depth.checked_sub(scope.depth);
-        let peer = levels.and_then(|levels| node.lineage().nth(levels as usize));
-        peer.is_some_and(|peer| std::ptr::eq(peer, scope))
+    let is_in = |entered: &RefCell<Vec<Arc<Node>>>| {
+        entered.borrow().iter().any(|node| is_at_or_below(node, scope))
     };
-    ENTERED.try_with(|entered| entered.borrow().iter().any(is_below)).unwrap_or(false)
+    ENTERED.try_with(is_in).unwrap_or(false)
+}
+
+/// Climbs from both nodes, so that the answer is quick for near relatives at any depth.
+fn is_at_or_below(node: &Node, scope: &Node) -> bool {
+    let mut above_scope = scope.lineage().skip(1);
+    node.lineage()
+        .find_map(|above_node| {
+            if std::ptr::eq(above_node, scope) {
+                return Some(true);
+            }
+            let other = above_scope.next()?;
+            (std::ptr::eq(other, node) || std::ptr::eq(other, above_node)).then_some(false)
+        })
+        .unwrap_or(false)
 }

@@ -1,9 +1,10 @@
 //! What a node owns, in the order in which it was added.
 
+use std::mem;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::{Finalizer, Node};
+use super::{Finalizer, Node, flag};
 
 /// Below this many slots, gaps and spare capacity are not worth reclaiming.
 const SMALL: usize = 32;
@@ -15,8 +16,16 @@ pub(super) enum Entry {
 }
 
 impl Entry {
+    #[inline]
     fn is_gap(&self) -> bool {
         matches!(self, Self::Child(None))
+    }
+
+    fn is_live(&self) -> bool {
+        match self {
+            Self::Finalizer(_) => true,
+            Self::Child(child) => child.as_ref().is_some_and(|child| !child.has(flag::CLOSED)),
+        }
     }
 }
 
@@ -27,24 +36,35 @@ pub(super) struct Entries {
     gaps: u32,
     /// How many of the children the closer is waiting for.
     pub(super) awaited: u32,
+    /// While a run of fibers is being stopped, how many slots lie below the last batch.
+    pub(super) unvisited: u32,
 }
 
 impl Entries {
-    pub(super) fn is_empty(&self) -> bool {
-        self.slots.is_empty()
-    }
-
     pub(super) fn as_slice(&self) -> &[Entry] {
         &self.slots
     }
 
+    #[inline]
     pub(super) fn push_child(&mut self, child: Arc<Node>) {
         child.slot.store(self.slots.len() as u32, Relaxed);
-        self.slots.push(Entry::Child(Some(child)));
+        self.slots.extend([Entry::Child(Some(child))]);
     }
 
     pub(super) fn push_finalizer(&mut self, finalizer: Finalizer) {
         self.slots.push(Entry::Finalizer(finalizer));
+    }
+
+    /// Oldest first.
+    pub(super) fn children(&self) -> impl DoubleEndedIterator<Item = &Arc<Node>> {
+        self.slots.iter().filter_map(|entry| match entry {
+            Entry::Child(child) => child.as_ref(),
+            Entry::Finalizer(_) => None,
+        })
+    }
+
+    pub(super) fn take_all(&mut self) -> Vec<Entry> {
+        mem::take(self).slots
     }
 
     /// Takes the top entry if it is a finalizer.
@@ -57,6 +77,13 @@ impl Entries {
         }
     }
 
+    /// Removes from the top the children that have closed and not yet left (invariant 1).
+    pub(super) fn pop_closed(&mut self) {
+        while self.slots.pop_if(|entry| !entry.is_live()).is_some() {
+            self.trim();
+        }
+    }
+
     /// Takes every finalizer, and a second handle on every child, oldest first.
     pub(super) fn take_round(&mut self) -> Vec<Entry> {
         let mut round = Vec::new();
@@ -65,7 +92,7 @@ impl Entries {
                 Entry::Child(None) => {}
                 Entry::Child(child) => round.push(Entry::Child(child.clone())),
                 Entry::Finalizer(_) => {
-                    round.push(std::mem::replace(entry, Entry::Child(None)));
+                    round.push(mem::replace(entry, Entry::Child(None)));
                     self.gaps += 1;
                 }
             }
@@ -74,30 +101,30 @@ impl Entries {
         round
     }
 
-    pub(super) fn take_all(&mut self) -> Vec<Entry> {
-        std::mem::take(self).slots
-    }
-
-    /// Returns `None` only if the owner was abandoned, and so has forgotten its children.
+    /// Returns `None` if the child is not here any more.
+    #[inline]
     pub(super) fn remove(&mut self, child: &Node) -> Option<Arc<Node>> {
-        let Entry::Child(slot) = self.slots.get_mut(child.slot.load(Relaxed) as usize)? else {
-            return None;
-        };
+        let index = child.slot.load(Relaxed) as usize;
+        let Entry::Child(slot) = self.slots.get_mut(index)? else { return None };
         let removed = slot.take_if(|held| std::ptr::eq(&**held, child))?;
         self.gaps += 1;
         self.trim();
         let live = self.slots.len() - self.gaps as usize;
         // Children that are awaited are about to leave as well, so moving them would be wasted.
-        if self.slots.capacity() > SMALL.max(live * 8) && self.awaited <= 1 {
+        if self.slots.capacity() > SMALL.max(live * 8) && self.awaited <= 1 && self.unvisited == 0 {
             self.compact();
         }
         Some(removed)
     }
 
+    #[inline]
     fn trim(&mut self) {
-        while self.slots.pop_if(|entry| entry.is_gap()).is_some() {
+        while self.slots.last().is_some_and(Entry::is_gap) {
+            // A gap owns nothing, and this skips the call that would find that out.
+            mem::forget(self.slots.pop());
             self.gaps -= 1;
         }
+        self.unvisited = self.unvisited.min(self.slots.len() as u32);
     }
 
     #[cold]

@@ -6,7 +6,7 @@
 use std::any::Any;
 use std::panic::Location;
 
-use super::node::State;
+use super::state::State;
 use super::{Node, Observer, flag};
 use crate::cause::{MAX_REASONS, Reasons};
 use crate::reason::{Site, What};
@@ -80,7 +80,7 @@ impl Node {
     pub(crate) fn mark_refused(&self) {
         let refusal = self.refusal(self.location);
         let mut state = self.lock();
-        state.extra().outcome = Some(refusal);
+        state.extra_mut().outcome = Some(refusal);
         self.set(&mut state, flag::FAILED, 0);
     }
 
@@ -107,12 +107,12 @@ impl Node {
     #[cold]
     pub(crate) fn record(&self, cause: &Cause) {
         if let Some(faults) = cause.faults() {
-            self.lock().extra().failures.record(&faults);
+            self.lock().extra_mut().failures.record(&faults);
         }
     }
 
     pub(crate) fn failures_so_far(&self) -> Option<Cause> {
-        self.lock().extra.as_ref()?.failures.after(None)
+        self.lock().extra()?.failures.after(None)
     }
 
     pub(crate) fn exit(&self) -> Exit {
@@ -124,10 +124,10 @@ impl Node {
     pub(super) fn exit_in(&self, state: &mut State) -> Exit {
         if self.has(flag::INTERRUPTED) {
             return Exit(Some(
-                state.extra().exit.get_or_insert_with(|| self.interruption()).clone(),
+                state.extra_mut().exit.get_or_insert_with(|| self.interruption()).clone(),
             ));
         }
-        Exit(state.extra.as_ref().and_then(|extra| extra.exit.clone()))
+        Exit(state.extra().and_then(|extra| extra.exit.clone()))
     }
 
     /// Everything that went wrong in a closed node, as its joiner sees it.
@@ -138,7 +138,7 @@ impl Node {
 
     #[cold]
     fn unhappy_outcome(&self) -> Option<Cause> {
-        let outcome = self.lock().extra.as_ref().and_then(|extra| extra.outcome.clone());
+        let outcome = self.lock().extra().and_then(|extra| extra.outcome.clone());
         let was_stopped = self.has(flag::INTERRUPTED) && !self.has(flag::TRIPPED);
         match outcome {
             Some(outcome) if was_stopped => Some(self.interruption().and(&outcome)),
@@ -170,12 +170,12 @@ impl Node {
     fn claim(&self) -> Option<Cause> {
         let mut parent_state = self.parent.as_ref().map(|parent| parent.lock());
         let mut state = self.lock();
-        let reported = state.extra.as_ref()?.reported.clone()?;
+        let reported = state.extra()?.reported.clone()?;
         if let Some(parent_state) = &mut parent_state
             && self.has(flag::CLAIMABLE)
         {
             self.set(&mut state, 0, flag::CLAIMABLE);
-            parent_state.extra().failures.claim(&reported);
+            parent_state.extra_mut().failures.claim(&reported);
         }
         Some(reported)
     }
@@ -183,7 +183,10 @@ impl Node {
     /// The joiner or closer has gone without the result.
     #[inline]
     pub(crate) fn stop_observing(&self) {
+        // Under the lock, so that either this sees the failure or the finishing node sees this.
+        let state = self.lock();
         self.set_observer(Observer::Nobody);
+        drop(state);
         if self.has(flag::FAILED) {
             self.log_unheard();
         }
@@ -191,7 +194,7 @@ impl Node {
 
     #[cold]
     pub(super) fn log_unheard(&self) {
-        let reported = self.lock().extra.as_ref().and_then(|extra| extra.reported.clone());
+        let reported = self.lock().extra().and_then(|extra| extra.reported.clone());
         let reasons = reported.iter().flat_map(Cause::reasons);
         for reason in reasons.filter(|reason| reason.take_turn_to_log()) {
             if self.is_observed_by(Observer::Holding) {

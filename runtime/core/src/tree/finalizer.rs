@@ -3,7 +3,7 @@
 use std::panic::Location;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 
 use pin_project_lite::pin_project;
 
@@ -15,12 +15,14 @@ pub(crate) struct Finalizer(Pin<Box<dyn Finalize>>);
 trait Finalize: Send {
     fn location(&self) -> &'static Location<'static>;
 
-    /// The first call takes `exit` and starts the future.
+    /// The first call takes `exit` and starts the future. The last drops it, after setting `error`,
+    /// so that a panic in a destructor cannot lose that.
     fn poll(
         self: Pin<&mut Self>,
         exit: &mut Option<Exit>,
+        error: &mut Option<anyhow::Error>,
         cx: &mut Context<'_>,
-    ) -> Poll<anyhow::Result<()>>;
+    ) -> Poll<()>;
 
     /// Drops the closure or future, leaving nothing whose `Drop` could panic.
     fn clear(self: Pin<&mut Self>);
@@ -47,13 +49,18 @@ where
     fn poll(
         self: Pin<&mut Self>,
         exit: &mut Option<Exit>,
+        error: &mut Option<anyhow::Error>,
         cx: &mut Context<'_>,
-    ) -> Poll<anyhow::Result<()>> {
+    ) -> Poll<()> {
         let mut this = self.project();
         if let Some((start, exit)) = this.start.take().zip(exit.take()) {
             this.future.set(Some(start(exit)));
         }
-        this.future.as_pin_mut().map_or(Poll::Ready(Ok(())), |future| future.poll(cx))
+        if let Some(future) = this.future.as_mut().as_pin_mut() {
+            *error = ready!(future.poll(cx)).err();
+        }
+        this.future.set(None);
+        Poll::Ready(())
     }
 
     fn clear(self: Pin<&mut Self>) {
@@ -81,9 +88,10 @@ impl Finalizer {
     pub(super) fn poll(
         &mut self,
         exit: &mut Option<Exit>,
+        error: &mut Option<anyhow::Error>,
         cx: &mut Context<'_>,
-    ) -> Poll<anyhow::Result<()>> {
-        self.0.as_mut().poll(exit, cx)
+    ) -> Poll<()> {
+        self.0.as_mut().poll(exit, error, cx)
     }
 
     pub(super) fn clear(&mut self) {
@@ -99,20 +107,26 @@ impl Finalizer {
             .find_map(|node| node.open(origin(), Admission::UntilClosed).ok());
         let node = owner.unwrap_or_else(|| Node::root(origin()));
         let mut exit = Some(exit);
-        let body = move |_| std::future::poll_fn(move |cx| self.poll(&mut exit, cx));
+        let body = move |_| {
+            std::future::poll_fn(move |cx| {
+                let mut error = None;
+                self.poll(&mut exit, &mut error, cx).map(|()| error.map_or(Ok(()), Err))
+            })
+        };
         rt::spawn(scope, Task::new(node, body));
     }
 }
 
 impl Node {
     /// Adds a finalizer. It runs in any case; the error says that the node was already closing.
+    #[inline]
     pub(crate) fn defer(self: &Arc<Self>, finalizer: Finalizer) -> Result<(), Cause> {
         let location = finalizer.location();
         let mut state = self.lock();
         let flags = self.flags();
         if flags & flag::CLOSED == 0 {
             self.set(&mut state, flag::USED, 0);
-            state.entries.push_finalizer(finalizer);
+            state.push_finalizer(finalizer);
             drop(state);
         } else {
             drop(state);

@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use tokio::time::Instant;
 
-use super::entries::Entry;
 use super::{Kind, Node, flag};
 use crate::{NodeKind, NodeState};
 
@@ -28,12 +27,8 @@ impl Node {
         while let Some((node, depth)) = pending.pop() {
             let state = node.lock();
             let flags = node.flags();
-            let finalizing = state.extra.as_ref().and_then(|extra| extra.finalizing);
-            for entry in state.entries.as_slice().iter().rev() {
-                if let Entry::Child(Some(child)) = entry {
-                    pending.push((child.clone(), depth + 1));
-                }
-            }
+            let finalizing = state.extra().and_then(|extra| extra.finalizing);
+            pending.extend(state.children().rev().map(|child| (child.clone(), depth + 1)));
             drop(state);
             if depth > 0 && flags & flag::CLOSED != 0 {
                 continue;

@@ -4,9 +4,10 @@ use std::sync::Arc;
 use std::task::Waker;
 
 use super::entries::Entry;
-use super::node::State;
+use super::rt::MutexGuard;
+use super::state::State;
 use super::waiters::Wakeups;
-use super::{Closer, Kind, Node, Observer, flag};
+use super::{Closer, Finalizer, Kind, Node, Observer, flag};
 use crate::Cause;
 
 impl Node {
@@ -24,9 +25,10 @@ impl Node {
         self.set(state, flag::CLOSING, 0);
         wakeups.add(state.driver.take());
         if let Some(exit) = exit {
-            state.extra().exit = Some(exit.clone());
+            state.extra_mut().exit = Some(exit.clone());
         }
-        if let Some(extra) = &mut state.extra {
+        if state.has_extra() {
+            let extra = state.extra_mut();
             wakeups.tokens.extend(extra.token.take());
             extra.waiters.wake_all(wakeups);
         }
@@ -50,6 +52,24 @@ impl Node {
         drop(state);
         wakeups.fire();
         is_driver
+    }
+
+    /// Like `start_close`, but also takes a lone finalizer out if that needs no second lock.
+    #[inline]
+    #[must_use]
+    pub(crate) fn start_close_taking(
+        &self,
+        exit: Option<&Cause>,
+        lone: &mut Option<Finalizer>,
+    ) -> bool {
+        let mut state = self.lock();
+        if exit.is_some() || state.has_extra() || self.has(flag::CLOSING | flag::DRIVEN) {
+            drop(state);
+            return self.start_close(exit);
+        }
+        self.set(&mut state, flag::CLOSING | flag::DRIVEN, 0);
+        *lone = state.take_lone();
+        true
     }
 
     /// Starts the close and leaves it to run in the background.
@@ -98,11 +118,11 @@ impl Node {
         self.set(&mut state, ending, flag::BODY);
         let mut _replaced = None;
         if let Some(failure) = failure {
-            let extra = state.extra();
+            let extra = state.extra_mut();
             _replaced = extra.exit.replace(failure.clone());
             extra.outcome = Some(failure);
         }
-        let is_empty = state.entries.is_empty();
+        let is_empty = state.owns_nothing();
         drop(state);
         wakeups.fire();
         is_empty && self.try_finish(0)
@@ -124,60 +144,113 @@ impl Node {
     }
 
     /// Closes the node, unless it has entries (invariants 1 and 6). The caller must be the driver.
+    #[inline]
     pub(super) fn try_finish(&self, ending: u16) -> bool {
-        let mut wakeups = Wakeups::default();
-        let mut parent = self.parent.as_ref().map(|parent| (parent, parent.lock()));
+        let closed = ending | flag::CLOSING | flag::CLOSED;
+        let is_left_to_handle = || self.flags() & (flag::HELD | flag::AWAITED) == flag::HELD;
+        if is_left_to_handle() {
+            let mut state = self.lock();
+            if is_left_to_handle() && !state.has_extra() && state.owns_nothing() {
+                self.set(&mut state, closed, flag::BODY);
+                let _own_waker = state.driver.take();
+                drop(state);
+                return true;
+            }
+        }
+        let mut parent_state = self.parent.as_ref().map(|parent| parent.lock());
         let mut state = self.lock();
-        if !state.entries.is_empty() {
+        if !state.owns_nothing() {
             return false;
         }
         let _own_waker = state.driver.take();
-        let mut closed = ending | flag::CLOSING | flag::CLOSED;
-        let mut span = None;
-        let mut must_close_parent = false;
-        if let Some(extra) = &mut state.extra {
-            wakeups.tokens.extend(extra.token.take());
-            extra.waiters.wake_all(&mut wakeups);
-            span = extra.span.take();
-            if let Some(outcome) = extra.failures.after(extra.outcome.as_ref()) {
-                closed |= flag::FAILED;
-                extra.reported = outcome.faults();
-                extra.outcome = Some(outcome);
-            }
-            if let (Some(faults), Some((parent, parent_state))) = (&extra.reported, &mut parent) {
-                parent_state.extra().failures.record(faults);
-                if self.trips(parent) {
-                    parent.set(parent_state, flag::TRIPPED, 0);
-                    parent.begin_closing(parent_state, Some(faults), &mut wakeups);
-                    must_close_parent = parent.take_over(parent_state);
-                } else if !self.has(flag::AWAITED) {
-                    closed |= flag::CLAIMABLE;
-                }
-            }
+        if state.has_extra() {
+            self.finish_with_extra(closed, state, parent_state);
+            return true;
         }
-        self.set(&mut state, closed, flag::BODY);
+        self.set(&mut state, closed, flag::BODY | flag::HELD);
         drop(state);
-        let mut _entry = None;
-        if let Some((_, parent_state)) = &mut parent {
-            _entry = parent_state.entries.remove(self);
-            if _entry.is_some() && self.has(flag::AWAITED) {
-                parent_state.entries.awaited -= 1;
-                if parent_state.entries.awaited == 0 {
-                    wakeups.add(parent_state.driver.take());
-                }
+        let closer = parent_state.as_mut().and_then(|parent_state| self.leave(parent_state));
+        drop(parent_state);
+        if let Some(closer) = closer {
+            closer.wake();
+        }
+        true
+    }
+
+    /// Leaves the parent's entries. Returns its closer if this was the last child awaited.
+    #[inline]
+    fn leave(&self, parent_state: &mut State) -> Option<Waker> {
+        let siblings = parent_state.entries();
+        // The caller has a handle too, so this is not the node's last.
+        drop(siblings.remove(self)?);
+        if !self.has(flag::AWAITED) {
+            return None;
+        }
+        siblings.awaited -= 1;
+        if siblings.awaited == 0 { parent_state.driver.take() } else { None }
+    }
+
+    /// The rest of `try_finish` for a node that may have failures, waiters, a token or a span.
+    #[inline(never)]
+    fn finish_with_extra(
+        &self,
+        mut closed: u16,
+        mut state: MutexGuard<'_, State>,
+        mut parent_state: Option<MutexGuard<'_, State>>,
+    ) {
+        let mut wakeups = Wakeups::default();
+        let mut parent_to_close = None;
+        let extra = state.extra_mut();
+        wakeups.tokens.extend(extra.token.take());
+        extra.waiters.wake_all(&mut wakeups);
+        let span = extra.span.take();
+        if let Some(outcome) = extra.failures.after(extra.outcome.as_ref()) {
+            closed |= flag::FAILED;
+            extra.reported = outcome.faults();
+            extra.outcome = Some(outcome);
+        }
+        if let (Some(faults), Some(parent), Some(parent_state)) =
+            (&extra.reported, &self.parent, &mut parent_state)
+        {
+            parent_state.extra_mut().failures.record(faults);
+            if self.trips(parent) {
+                parent.set(parent_state, flag::TRIPPED, 0);
+                parent.begin_closing(parent_state, Some(faults), &mut wakeups);
+                parent_to_close = parent.take_over(parent_state).then_some(parent);
+            } else if !self.has(flag::AWAITED) {
+                closed |= flag::CLAIMABLE;
             }
         }
-        drop(parent);
+        self.set(&mut state, closed, flag::BODY | flag::HELD);
+        drop(state);
+        wakeups.add(parent_state.as_mut().and_then(|parent_state| self.leave(parent_state)));
+        drop(parent_state);
+
         let is_heard = self.is_observed_by(Observer::Waiting) || self.has(flag::AWAITED);
         if closed & flag::FAILED != 0 && !is_heard {
             self.log_unheard();
         }
         drop(span);
         wakeups.fire();
-        if must_close_parent && let Some(parent) = &self.parent {
+        if let Some(parent) = parent_to_close {
             Closer::new(parent.clone()).spawn();
         }
-        true
+    }
+
+    /// The fiber's handle is gone, so it must not be left to remove the node (invariant 1).
+    #[inline]
+    pub(crate) fn release_handle(&self) {
+        if !self.has(flag::CLOSED) {
+            let mut state = self.lock();
+            if !self.has(flag::CLOSED) {
+                return self.set(&mut state, 0, flag::HELD);
+            }
+        }
+        if self.has(flag::HELD)
+            && let Some(parent) = &self.parent
+        {
+            parent.lock().entries().remove(self);
+        }
     }
 
     /// Whether this node's failure closes `parent`. One that is returned to a caller does not.
@@ -196,7 +269,7 @@ impl Node {
             if node.try_finish(0) {
                 continue;
             }
-            let entries = node.lock().entries.take_all();
+            let entries = node.lock().entries().take_all();
             pending.push(node.clone());
             for entry in entries {
                 match entry {
@@ -210,7 +283,7 @@ impl Node {
         }
     }
 
-    pub(super) fn record_skipped(&self, finalizer: super::Finalizer) {
+    pub(super) fn record_skipped(&self, finalizer: Finalizer) {
         let error = anyhow::anyhow!("the runtime shut down before a finalizer could finish");
         self.record(&self.failure(error, finalizer.location()));
     }

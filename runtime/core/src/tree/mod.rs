@@ -3,7 +3,9 @@
 //! Comments cite these invariants by number.
 //!
 //! 1. A node that is not closed is in its parent's entries. It leaves them, hands over its failures
-//!    and becomes closed in one step, under both locks.
+//!    and becomes closed in one step, under both locks. The exception is a fiber that has a handle
+//!    and nothing to hand over: it closes under its own lock, and the handle or the parent's closer
+//!    removes it. That keeps the threads that run fibers off the lock of the one that forks them.
 //! 2. A parent is locked before its child, and never after.
 //! 3. A node's flags change only under its lock, so they can be stored without a read-modify-write
 //!    and read without the lock.
@@ -14,6 +16,7 @@
 //! 6. A node becomes closed only when it has no entries, and gains none afterwards.
 
 mod body;
+
 mod closer;
 pub(crate) mod context;
 mod entries;
@@ -22,10 +25,13 @@ mod finalizer;
 mod inspect;
 mod lifecycle;
 mod node;
+#[cfg_attr(scopetree_loom, path = "rt_loom.rs")]
 pub(crate) mod rt;
+mod state;
 mod waiters;
 
 pub(crate) use body::{Body, Task};
+
 pub(crate) use closer::Closer;
 pub(crate) use finalizer::Finalizer;
 pub(crate) use inspect::Seen;

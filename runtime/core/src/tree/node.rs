@@ -3,17 +3,14 @@
 use std::panic::Location;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, PoisonError};
-use std::task::Waker;
 
 use tokio::runtime::Handle;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 use tracing::Span;
 
-use super::entries::Entries;
-use super::failures::Failures;
 use super::rt::{AtomicU8, AtomicU16, AtomicU32, Mutex, MutexGuard};
-use super::waiters::Waiters;
+use super::state::State;
 use crate::{Cause, Name, ScopeOptions};
 
 pub(crate) mod flag {
@@ -40,6 +37,8 @@ pub(crate) mod flag {
     pub(crate) const TRACED: u16 = 1 << 11;
     pub(crate) const PARALLEL: u16 = 1 << 12;
     pub(crate) const FAIL_FAST: u16 = 1 << 13;
+    /// A handle exists, and will remove the node from its parent if need be (invariant 1).
+    pub(crate) const HELD: u16 = 1 << 14;
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -115,7 +114,6 @@ pub(crate) struct Node {
     pub(crate) parent: Option<Arc<Node>>,
     pub(crate) location: &'static Location<'static>,
     pub(super) born: Instant,
-    pub(super) depth: u32,
     /// The index in the parent's entries; guarded by the parent's lock.
     pub(super) slot: AtomicU32,
     flags: AtomicU16,
@@ -123,91 +121,70 @@ pub(crate) struct Node {
     state: Mutex<State>,
 }
 
-#[derive(Default)]
-pub(super) struct State {
-    /// Wakes the driver: to interrupt the body, or because the awaited children have left.
-    pub(super) driver: Option<Waker>,
-    pub(super) entries: Entries,
-    pub(super) extra: Option<Box<Extra>>,
-}
-
-/// What most nodes never need.
-#[derive(Default)]
-pub(super) struct Extra {
-    /// What finalizers see, unless that is success or a plain interruption.
-    pub(super) exit: Option<Cause>,
-    /// The body's failure; once the node is closed, everything that went wrong.
-    pub(super) outcome: Option<Cause>,
-    /// The part of the outcome that the parent was given.
-    pub(super) reported: Option<Cause>,
-    pub(super) failures: Failures,
-    pub(super) waiters: Waiters,
-    pub(super) token: Option<CancellationToken>,
-    pub(super) span: Option<Span>,
-    /// The finalizer that the closer is waiting on, and since when.
-    pub(super) finalizing: Option<(&'static Location<'static>, Instant)>,
-    /// Set on a root, for work that is started from a thread outside any runtime.
-    runtime: Option<Handle>,
-}
-
-impl State {
-    pub(super) fn extra(&mut self) -> &mut Extra {
-        self.extra.get_or_insert_default()
-    }
-
-    pub(super) fn set_driver(&mut self, waker: &Waker) {
-        match &mut self.driver {
-            Some(stored) => stored.clone_from(waker),
-            empty => *empty = Some(waker.clone()),
-        }
-    }
-}
-
 impl Node {
-    #[inline]
+    #[inline(always)]
     fn new(parent: Option<&Arc<Node>>, origin: Origin) -> Arc<Self> {
         let Origin { name, kind, options, location } = origin;
+        let with_body = flag::BODY | flag::DRIVEN;
         let (mut flags, observer) = match kind {
             Kind::Plain => (0, Observer::Nobody),
-            Kind::Fiber => (flag::BODY | flag::DRIVEN, Observer::Holding),
-            Kind::Inline | Kind::Region => (flag::BODY | flag::DRIVEN, Observer::Waiting),
-            Kind::Finalizer => (flag::BODY | flag::DRIVEN, Observer::Nobody),
+            Kind::Inline => (with_body, Observer::Waiting),
+            Kind::Fiber => (with_body | flag::HELD, Observer::Holding),
+            Kind::Region => (with_body | flag::HELD, Observer::Waiting),
+            Kind::Finalizer => (with_body, Observer::Nobody),
         };
         flags |= options.flags;
-        let mut state = State::default();
-        if tracing::level_enabled!(tracing::Level::INFO)
-            && let Some(span) = new_span(parent, &name)
-        {
-            state.extra().span = Some(span);
-            flags |= flag::TRACED;
-        }
-        Arc::new(Self {
+        let (parent, born) = (parent.cloned(), Instant::now());
+        let node = Arc::new(Self {
             name,
             kind,
-            parent: parent.cloned(),
+            parent,
             location,
-            born: Instant::now(),
-            depth: parent.map_or(0, |parent| parent.depth + 1),
+            born,
             slot: AtomicU32::new(0),
             flags: AtomicU16::new(flags),
             observer: AtomicU8::new(observer as u8),
-            state: Mutex::new(state),
-        })
+            state: Mutex::new(State::new()),
+        });
+        if tracing::level_enabled!(tracing::Level::INFO) {
+            node.start_span();
+        }
+        node
+    }
+
+    #[inline(never)]
+    fn start_span(&self) {
+        let name = self.name.as_str();
+        let span = match self.parent.as_ref().and_then(|parent| parent.span()) {
+            Some(parent) => {
+                tracing::info_span!(target: "scopetree", parent: &parent, "scope", name)
+            }
+            None => tracing::info_span!(target: "scopetree", "scope", name),
+        };
+        if !span.is_disabled() {
+            let mut state = self.lock();
+            state.extra_mut().span = Some(span);
+            self.set(&mut state, flag::TRACED, 0);
+        }
     }
 
     pub(crate) fn root(origin: Origin) -> Arc<Self> {
         let node = Self::new(None, origin);
-        node.lock().extra().runtime = Handle::try_current().ok();
+        node.lock().extra_mut().runtime = Handle::try_current().ok();
         node
     }
 
     /// Adds a child. If it is refused, the error is a node that was born closed.
+    #[inline(always)]
     pub(crate) fn open(
         self: &Arc<Self>,
         origin: Origin,
         admission: Admission,
     ) -> Result<Arc<Self>, Arc<Self>> {
-        let child = Self::new(Some(self), origin);
+        self.adopt(Self::new(Some(self), origin), admission)
+    }
+
+    fn adopt(&self, child: Arc<Self>, admission: Admission) -> Result<Arc<Self>, Arc<Self>> {
         let refusing = match admission {
             Admission::WhileOpen => flag::CLOSING,
             Admission::UntilClosed => flag::CLOSED,
@@ -219,15 +196,15 @@ impl Node {
             return Err(child);
         }
         self.set(&mut state, flag::USED, 0);
-        state.entries.push_child(child.clone());
+        state.entries().push_child(child.clone());
         Ok(child)
     }
 
     #[cold]
     fn close_at_birth(&self, exit: Option<Cause>) {
         let mut state = self.lock();
-        self.set(&mut state, flag::CLOSING | flag::CLOSED | flag::DRIVEN, flag::BODY);
-        let extra = state.extra();
+        self.set(&mut state, flag::CLOSING | flag::CLOSED | flag::DRIVEN, flag::BODY | flag::HELD);
+        let extra = state.extra_mut();
         extra.exit = exit;
         let span = extra.span.take();
         drop(state);
@@ -272,12 +249,13 @@ impl Node {
         std::iter::successors(Some(self), |node| node.parent.as_deref())
     }
 
+    #[cfg(not(scopetree_loom))]
     pub(super) fn home_runtime(&self) -> Option<Handle> {
-        self.lineage().last()?.lock().extra.as_ref()?.runtime.clone()
+        self.lineage().last()?.lock().extra()?.runtime.clone()
     }
 
     pub(crate) fn span(&self) -> Option<Span> {
-        self.has(flag::TRACED).then(|| self.lock().extra.as_ref()?.span.clone()).flatten()
+        self.has(flag::TRACED).then(|| self.lock().extra()?.span.clone()).flatten()
     }
 
     pub(crate) fn token(&self) -> CancellationToken {
@@ -288,25 +266,17 @@ impl Node {
             return fired;
         }
         // A child token, so that one holder cannot fire the tokens of the others.
-        state.extra().token.get_or_insert_default().child_token()
+        state.extra_mut().token.get_or_insert_default().child_token()
     }
-}
-
-#[inline(never)]
-fn new_span(parent: Option<&Arc<Node>>, name: &Name) -> Option<Span> {
-    let name = name.as_str();
-    let span = match parent.and_then(|parent| parent.span()) {
-        Some(parent) => tracing::info_span!(target: "scopetree", parent: &parent, "scope", name),
-        None => tracing::info_span!(target: "scopetree", "scope", name),
-    };
-    (!span.is_disabled()).then_some(span)
 }
 
 impl Drop for Node {
     /// Frees a chain of ancestors in a loop, since recursion would overflow on a deep tree.
+    #[inline]
     fn drop(&mut self) {
         let mut next = self.parent.take();
-        while let Some(mut ancestor) = next.and_then(Arc::into_inner) {
+        while let Some(node) = next {
+            let Some(mut ancestor) = Arc::into_inner(node) else { break };
             next = ancestor.parent.take();
         }
     }

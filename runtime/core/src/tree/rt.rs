@@ -2,7 +2,6 @@
 
 pub(crate) use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32};
 pub(crate) use std::sync::{Mutex, MutexGuard};
-pub(crate) use std::thread_local;
 
 use tokio::runtime::Handle;
 pub(crate) use tokio::task::JoinHandle;
@@ -12,6 +11,7 @@ use super::Node;
 /// Starts a task on the current runtime, or else on the one in which the tree of `node` was made.
 ///
 /// With neither, the future is dropped, just as by a runtime that has shut down.
+#[inline]
 #[expect(clippy::disallowed_methods, reason = "the one place where tasks start")]
 pub(crate) fn spawn<F>(node: &Node, future: F) -> Option<JoinHandle<F::Output>>
 where

@@ -82,7 +82,7 @@ impl Future for Wait {
         if node.has(*flag) {
             return Poll::Ready(());
         }
-        let waiters = &mut state.extra().waiters;
+        let waiters = &mut state.extra_mut().waiters;
         let slot = *slot.get_or_insert_with(|| waiters.reserve());
         let _replaced = waiters.slots[slot].replace(waker);
         drop(state);
@@ -94,7 +94,7 @@ impl Drop for Wait {
     fn drop(&mut self) {
         if let Some(slot) = self.slot {
             let mut state = self.node.lock();
-            let waiters = &mut state.extra().waiters;
+            let waiters = &mut state.extra_mut().waiters;
             let _waker = waiters.slots[slot].take();
             waiters.free.push(slot);
             drop(state);

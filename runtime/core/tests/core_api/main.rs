@@ -1,0 +1,16 @@
+//! The core through its public API. `effect` holds the behaviours compared with Effect's.
+
+#![cfg(not(scopetree_loom))]
+#![expect(clippy::disallowed_methods, reason = "the core must also work from plain tokio tasks")]
+
+mod causes;
+mod closing;
+mod dropping;
+mod effect;
+mod failures;
+mod inspection;
+mod layers;
+mod random_trees;
+mod scale;
+mod support;
+mod with_tokio;

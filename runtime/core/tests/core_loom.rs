@@ -1,0 +1,180 @@
+//! Races in the tree, explored by loom. `.ci/steps/30-loom` runs them.
+//!
+//! This is the crate's real code: only its locks, atomics, thread-local and `spawn` are loom's.
+
+#![cfg(scopetree_loom)]
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use loom::future::block_on;
+use loom::sync::atomic::AtomicUsize;
+use loom::thread::{Builder, JoinHandle};
+use scopetree::{Scope, ScopeOptions};
+
+fn spawn<T: Send + 'static>(code: impl FnOnce() -> T + Send + 'static) -> JoinHandle<T> {
+    Builder::new().stack_size(1 << 15).spawn(code).unwrap()
+}
+
+/// Relaxed, so that a count is seen only if the tree itself orders it before the reader.
+#[derive(Clone, Default)]
+struct Count(Arc<AtomicUsize>);
+
+impl Count {
+    fn get(&self) -> usize {
+        self.0.load(Relaxed)
+    }
+
+    fn bump(&self) -> anyhow::Result<()> {
+        self.0.fetch_add(1, Relaxed);
+        Ok(())
+    }
+
+    fn on_close(&self, scope: &Scope) -> bool {
+        let count = self.clone();
+        scope.defer(async move |_| count.bump()).is_ok()
+    }
+}
+
+/// Counts when it is dropped.
+struct Guard(Count);
+
+impl Drop for Guard {
+    fn drop(&mut self) {
+        self.0.bump().unwrap();
+    }
+}
+
+fn fail() -> anyhow::Result<()> {
+    Err(std::fmt::Error.into())
+}
+
+#[test]
+fn fork_against_close() {
+    loom::model(|| {
+        let (root, dropped) = (Scope::root("root"), Count::default());
+        let scope = root.clone();
+        let closer = spawn({
+            let dropped = dropped.clone();
+            move || {
+                block_on(scope.close()).unwrap();
+                dropped.get()
+            }
+        });
+        let guard = Guard(dropped.clone());
+        let fiber = root.fork("fiber", async move |_| {
+            let _guard = guard;
+            std::future::pending::<anyhow::Result<()>>().await
+        });
+        let cause = block_on(fiber.join()).unwrap_err();
+        let dropped_by_close = closer.join().unwrap();
+        assert!(cause.is_closed() || (cause.is_interrupted() && dropped_by_close == 1));
+        assert_eq!(dropped.get(), 1);
+    });
+}
+
+#[test]
+fn finalizer_against_close() {
+    loom::model(|| {
+        let (root, runs) = (Scope::root("root"), Count::default());
+        let child = root.child("child");
+        let closer = spawn({
+            let (child, runs) = (child.clone(), runs.clone());
+            move || {
+                block_on(child.close()).unwrap();
+                runs.get()
+            }
+        });
+        let was_in_time = runs.on_close(&child);
+        let runs_by_close = closer.join().unwrap();
+        assert!(!was_in_time || runs_by_close == 1);
+        block_on(root.close()).unwrap();
+        assert_eq!(runs.get(), 1);
+    });
+}
+
+#[test]
+fn two_closers() {
+    loom::model(|| {
+        let (root, runs) = (Scope::root("root"), Count::default());
+        runs.on_close(&root);
+        root.defer(async |_| fail()).unwrap();
+        let scope = root.clone();
+        let close = move || {
+            assert_eq!(block_on(scope.close()).unwrap_err().reasons().len(), 1);
+            assert_eq!(runs.get(), 1);
+        };
+        let other = spawn(close.clone());
+        close();
+        other.join().unwrap();
+    });
+}
+
+#[test]
+fn interrupt_against_completion() {
+    loom::model(|| {
+        let (root, ran, cleaned) = (Scope::root("root"), Count::default(), Count::default());
+        let fiber = root.fork("fiber", {
+            let (ran, cleaned) = (ran.clone(), cleaned.clone());
+            async move |scope| {
+                cleaned.on_close(&scope);
+                ran.bump()
+            }
+        });
+        let exit = block_on(fiber.interrupt());
+        assert_eq!(ran.get(), usize::from(exit.is_success()), "a finished body keeps its result");
+        assert_eq!(cleaned.get(), ran.get());
+        assert_eq!(block_on(fiber.join()).is_ok(), exit.is_success());
+    });
+}
+
+#[test]
+fn child_close_against_parent_close() {
+    loom::model(|| {
+        let (root, runs) = (Scope::root("root"), Count::default());
+        let seen = runs.clone();
+        root.defer(async move |_| if seen.get() == 1 { Ok(()) } else { panic!("out of order") })
+            .unwrap();
+        let child = root.child("child");
+        runs.on_close(&child);
+        child.defer(async |_| fail()).unwrap();
+        let other = spawn(move || block_on(child.close()).unwrap_err());
+        assert!(!block_on(root.close()).is_err_and(|cause| cause.is_panic()));
+        assert_eq!(runs.get(), 1);
+        other.join().unwrap();
+    });
+}
+
+#[test]
+fn dropped_handle_against_completion_and_close() {
+    for (options, fails) in [(ScopeOptions::new(), false), (ScopeOptions::new().parallel(), true)] {
+        loom::model(move || {
+            let (root, ran) = (Scope::root_with("root", options), Count::default());
+            let count = ran.clone();
+            let body =
+                async move |_| count.bump().and_then(|()| if fails { fail() } else { Ok(()) });
+            let fiber = root.fork("fiber", body);
+            let dropper = spawn(move || drop(fiber));
+            let result = block_on(root.close());
+            assert_eq!(result.is_err(), fails && ran.get() == 1, "a failure reaches the closer");
+            dropper.join().unwrap();
+        });
+    }
+}
+
+#[test]
+fn dropped_body_against_parent_close() {
+    loom::model(|| {
+        let (root, runs) = (Scope::root("root"), Count::default());
+        let count = runs.clone();
+        let mut inline = Box::pin(root.scoped("inline", async move |scope| {
+            count.on_close(&scope);
+            std::future::pending::<anyhow::Result<()>>().await
+        }));
+        assert!(futures::FutureExt::now_or_never(&mut inline).is_none());
+        let dropper = spawn(move || drop(inline));
+        block_on(root.close()).unwrap();
+        assert_eq!(runs.get(), 1);
+        dropper.join().unwrap();
+    });
+}
