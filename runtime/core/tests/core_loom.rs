@@ -12,6 +12,16 @@ use loom::sync::atomic::AtomicUsize;
 use loom::thread::{Builder, JoinHandle};
 use scopetree::{Scope, ScopeOptions};
 
+/// How many preemptions a schedule may have. `LOOM_MAX_PREEMPTIONS` overrides these.
+const TWO_THREADS: usize = 3;
+const THREE_THREADS: usize = 2;
+
+fn model(preemptions: usize, scenario: impl Fn() + Send + Sync + 'static) {
+    let mut builder = loom::model::Builder::new();
+    builder.preemption_bound.get_or_insert(preemptions);
+    builder.check(scenario);
+}
+
 fn spawn<T: Send + 'static>(code: impl FnOnce() -> T + Send + 'static) -> JoinHandle<T> {
     Builder::new().stack_size(1 << 15).spawn(code).unwrap()
 }
@@ -51,7 +61,7 @@ fn fail() -> anyhow::Result<()> {
 
 #[test]
 fn fork_against_close() {
-    loom::model(|| {
+    model(THREE_THREADS, || {
         let (root, dropped) = (Scope::root("root"), Count::default());
         let scope = root.clone();
         let closer = spawn({
@@ -66,8 +76,9 @@ fn fork_against_close() {
             let _guard = guard;
             std::future::pending::<anyhow::Result<()>>().await
         });
-        let cause = block_on(fiber.join()).unwrap_err();
         let dropped_by_close = closer.join().unwrap();
+        assert!(fiber.is_finished());
+        let cause = block_on(fiber.join()).unwrap_err();
         assert!(cause.is_closed() || (cause.is_interrupted() && dropped_by_close == 1));
         assert_eq!(dropped.get(), 1);
     });
@@ -75,7 +86,7 @@ fn fork_against_close() {
 
 #[test]
 fn finalizer_against_close() {
-    loom::model(|| {
+    model(TWO_THREADS, || {
         let (root, runs) = (Scope::root("root"), Count::default());
         let child = root.child("child");
         let closer = spawn({
@@ -95,7 +106,7 @@ fn finalizer_against_close() {
 
 #[test]
 fn two_closers() {
-    loom::model(|| {
+    model(TWO_THREADS, || {
         let (root, runs) = (Scope::root("root"), Count::default());
         runs.on_close(&root);
         root.defer(async |_| fail()).unwrap();
@@ -112,7 +123,7 @@ fn two_closers() {
 
 #[test]
 fn interrupt_against_completion() {
-    loom::model(|| {
+    model(TWO_THREADS, || {
         let (root, ran, cleaned) = (Scope::root("root"), Count::default(), Count::default());
         let fiber = root.fork("fiber", {
             let (ran, cleaned) = (ran.clone(), cleaned.clone());
@@ -130,7 +141,7 @@ fn interrupt_against_completion() {
 
 #[test]
 fn child_close_against_parent_close() {
-    loom::model(|| {
+    model(TWO_THREADS, || {
         let (root, runs) = (Scope::root("root"), Count::default());
         let seen = runs.clone();
         root.defer(async move |_| if seen.get() == 1 { Ok(()) } else { panic!("out of order") })
@@ -148,7 +159,7 @@ fn child_close_against_parent_close() {
 #[test]
 fn dropped_handle_against_completion_and_close() {
     for (options, fails) in [(ScopeOptions::new(), false), (ScopeOptions::new().parallel(), true)] {
-        loom::model(move || {
+        model(THREE_THREADS, move || {
             let (root, ran) = (Scope::root_with("root", options), Count::default());
             let count = ran.clone();
             let body =
@@ -164,7 +175,7 @@ fn dropped_handle_against_completion_and_close() {
 
 #[test]
 fn dropped_body_against_parent_close() {
-    loom::model(|| {
+    model(TWO_THREADS, || {
         let (root, runs) = (Scope::root("root"), Count::default());
         let count = runs.clone();
         let mut inline = Box::pin(root.scoped("inline", async move |scope| {

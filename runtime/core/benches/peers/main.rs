@@ -25,7 +25,7 @@ use work::{CYCLES, FIBERS, TREE_NODES, YIELDS};
 const MIN_ROUNDS: usize = 5;
 const MAX_ROUNDS: usize = 61;
 /// A row takes further rounds until it has used this much time.
-const ROW_BUDGET: Duration = Duration::from_millis(2800);
+const ROW_BUDGET: Duration = Duration::from_millis(2500);
 
 /// Does the work once, checks that it was done, and gives its cost in nanoseconds or bytes.
 type Contender = fn() -> BoxFuture<'static, f64>;
@@ -60,12 +60,20 @@ fn rows() -> Vec<Row> {
     ]
 }
 
+/// Not a comparison: ours alone, with a tenth of the fibers and with all of them.
+fn scaling() -> Row {
+    let contenders: [Contender; 2] =
+        [|| ours::lifetime(FIBERS / 10).boxed(), || ours::lifetime(FIBERS).boxed()];
+    Row { name: "scaling", unit: "ns", items: 1, contenders: contenders.into() }
+}
+
 fn main() -> anyhow::Result<()> {
     let mut args: Vec<_> = std::env::args().skip(1).collect();
     if let [flag, row, flavor, contender] = args.as_slice()
         && flag == "--serve"
     {
-        let row = rows().into_iter().find(|known| known.name == row).context("unknown row")?;
+        let mut known = rows().into_iter().chain([scaling()]);
+        let row = known.find(|known| known.name == row).context("unknown row")?;
         return serve(row.contenders[contender.parse::<usize>()?], flavor);
     }
     args.retain(|arg| !arg.starts_with('-'));
@@ -83,6 +91,11 @@ fn main() -> anyhow::Result<()> {
             println!("{name:<12} {flavor:<7} {ours:>12} {baseline:>12} {join_set:>12}  {rounds}");
             ratios.push(format!("ratio {name} {flavor} {:.2}", medians[0] / medians[1]));
         }
+    }
+    if args.is_empty() {
+        let (per_fiber, _) = measure(&scaling(), "current")?;
+        let factor = 10.0 * per_fiber[1] / per_fiber[0];
+        println!("\nten times the fibers take {factor:.1} times as long");
     }
     println!("\n{}", ratios.join("\n"));
     Ok(())

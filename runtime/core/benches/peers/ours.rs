@@ -20,11 +20,11 @@ pub(crate) async fn spawn_join() -> f64 {
     .await
 }
 
-async fn park_all(scope: &Scope) {
-    for _ in 0..FIBERS {
+async fn park_all(scope: &Scope, count: usize) {
+    for _ in 0..count {
         scope.fork("parked", |_| work::park());
     }
-    work::until_parked(FIBERS).await;
+    work::until_parked(count).await;
 }
 
 async fn stop(scope: &Scope) {
@@ -34,7 +34,7 @@ async fn stop(scope: &Scope) {
 
 pub(crate) async fn cancel() -> f64 {
     let root = Scope::root("bench");
-    park_all(&root).await;
+    park_all(&root, FIBERS).await;
     nanos(stop(&root)).await
 }
 
@@ -72,9 +72,19 @@ pub(crate) async fn yield_often() -> f64 {
     .await
 }
 
+/// The cost per fiber of forking `count` of them, letting them park, and closing their scope.
+pub(crate) async fn lifetime(count: usize) -> f64 {
+    let total = nanos(async {
+        let root = Scope::root("bench");
+        park_all(&root, count).await;
+        stop(&root).await;
+    });
+    total.await / count as f64
+}
+
 pub(crate) async fn memory() -> f64 {
     let root = Scope::root("bench");
-    let bytes = heap::growth_during(park_all(&root)).await;
+    let bytes = heap::growth_during(park_all(&root, FIBERS)).await;
     stop(&root).await;
     bytes as f64
 }

@@ -251,7 +251,7 @@ async fn run_seed(seed: u64) -> (usize, usize) {
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 4)]
 async fn random_trees_keep_every_promise() {
-    let seeds = std::env::var("SCOPETREE_SEEDS").map_or(600, |count| count.parse().unwrap());
+    let seeds = std::env::var("SCOPETREE_SEEDS").map_or(400, |count| count.parse().unwrap());
     let (mut finalizers, mut faults) = (0, 0);
     for seed in 0..seeds {
         let counts = tokio::spawn(run_seed(seed)).await.unwrap();

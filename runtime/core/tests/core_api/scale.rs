@@ -80,7 +80,10 @@ fn a_deep_tree_is_freed_when_its_runtime_goes_first() {
     let held = resource.clone();
     on_small_stack(async {
         let root = Scope::root("root");
-        let release = async move |_| Ok(drop(held));
+        let release = async move |_| {
+            drop(held);
+            Ok(())
+        };
         chain(&root, ScopeOptions::new()).defer(release).unwrap();
     });
     assert_eq!(Arc::strong_count(&resource), 1);
