@@ -43,7 +43,9 @@ pub(crate) struct Fixture {
 pub(crate) async fn run(process_groups: bool, body: impl AsyncFnOnce(&Fixture) -> Result<()>) {
     let scratch = tempfile::tempdir().unwrap();
     let shell = Shell::new().process_groups(process_groups);
-    let t = Fixture::new(Host::builder(), scratch.path().canonicalize().unwrap(), shell).await;
+    let state = tempfile::tempdir().unwrap();
+    let host = Host::builder().state_dir(state.path());
+    let t = Fixture::new(host, scratch.path().canonicalize().unwrap(), shell).await;
     tokio::time::timeout(Duration::from_secs(300), body(&t)).await.unwrap().unwrap();
     t.host.close().await.unwrap();
 }

@@ -64,6 +64,10 @@ impl JobFiles {
         }
     }
 
+    pub(crate) fn is_temporary(&self) -> bool {
+        matches!(self, Self::Temporary(_))
+    }
+
     pub(crate) fn remove_temporary(&self) {
         if let Self::Temporary(root) = self {
             drop(lock(root).take());

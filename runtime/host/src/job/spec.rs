@@ -74,7 +74,7 @@ impl JobSpec {
     }
 
     /// Leaves it running at a ceiling and when its session closes. This makes it recoverable, and
-    /// needs a [`runner`](Self::runner).
+    /// needs a [`runner`](Self::runner) and a [`state_dir`](crate::HostBuilder::state_dir).
     pub fn detached(mut self) -> Self {
         self.detached = true;
         self

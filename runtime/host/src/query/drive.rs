@@ -124,7 +124,7 @@ impl Session {
                 format!("some work had not stopped after {limit:?}"),
             ));
         }
-        self.state().update(|state| state.inbox.hush());
+        self.state().update(|state| state.inbox.hush_notices());
     }
 }
 

@@ -63,8 +63,12 @@ impl Inbox {
     /// Keeps everything, but lets none of it start a turn.
     pub(crate) fn hush(&mut self) {
         self.prompts.iter_mut().for_each(|prompt| prompt.loud = false);
-        self.notices.iter_mut().for_each(|notice| notice.loud = false);
         self.wakes.iter_mut().filter(|wake| wake.due).for_each(|wake| wake.loud = false);
+        self.hush_notices();
+    }
+
+    pub(crate) fn hush_notices(&mut self) {
+        self.notices.iter_mut().for_each(|notice| notice.loud = false);
     }
 
     pub(crate) fn has_prompt(&self) -> bool {

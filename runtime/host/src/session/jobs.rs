@@ -118,6 +118,10 @@ impl Session {
         if record.recoverable && record.runner.is_none() {
             return Err(Error::invalid("a detached or recoverable job needs a runner"));
         }
+        if record.status.detached && self.host().files.is_temporary() {
+            let message = "a detached job needs a host with a state directory, or no later host could find it";
+            return Err(Error::new(ErrorCode::Unsupported, message));
+        }
         let job = Job::observed(record, now_ms);
         self.state().update(|state| {
             self.refuse_if_closing(state)?;
@@ -158,7 +162,10 @@ impl Session {
             publish();
             state.live.retain(|live| live.id() != job.id());
             state.lingering.push(job.clone());
-            state.inbox.add_notice(job.clone(), wakes);
+            // A query that this task holds can only settle through another turn.
+            let awaited =
+                job.is_task() && state.query.as_ref().is_some_and(|query| !query.stopping);
+            state.inbox.add_notice(job.clone(), wakes || awaited);
             state.log.push(Event::JobEnded(job.record().status.into()));
             state.tasks_changed();
             state.remember(job.clone())

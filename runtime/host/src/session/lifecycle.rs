@@ -127,7 +127,7 @@ impl Session {
         if matches!(origin, Origin::New) {
             return Ok(());
         }
-        let record = match host.retry_briefly(|| host.store.claim(id, &host.id)).await? {
+        let record = match self.claim(origin).await? {
             Claim::Granted(record) => record,
             Claim::HeldBy(other) => {
                 return Err(Error::new(
@@ -145,6 +145,19 @@ impl Session {
         self.state()
             .update(|state| state.inbox.wakes.extend(wakes.into_iter().map(Scheduled::new)));
         recovery::recover(self, matches!(origin, Origin::Inspected(_))).await
+    }
+
+    /// Waits a moment for another host, which may only be inspecting the session.
+    async fn claim(&self, origin: &Origin) -> Result<Claim, Error> {
+        let host = self.host();
+        let mut tries_left = if matches!(origin, Origin::Inspected(_)) { 0 } else { 10 };
+        loop {
+            match host.retry_briefly(|| host.store.claim(self.id(), &host.id)).await? {
+                Claim::HeldBy(_) if tries_left > 0 => tries_left -= 1,
+                claim => return Ok(claim),
+            }
+            tokio::time::sleep(Duration::from_millis(100)).await;
+        }
     }
 
     fn start_fibers(&self) {

@@ -215,3 +215,13 @@ async fn work_can_report_a_timeout_that_was_enforced_elsewhere() {
     assert_eq!(test.next_notice().await.status.state, JobState::TimedOut);
     test.close().await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_detached_job_is_refused_where_no_later_host_could_find_it() {
+    let test = TestHost::start(NONE).await;
+    let spec = JobSpec::new("x").runner("any").detached();
+    let refused =
+        test.session().start_work(spec, async |_| Ok(Obliging::default())).await.unwrap_err();
+    assert!(refused.to_string().contains("state directory"), "{refused}");
+    test.close().await;
+}

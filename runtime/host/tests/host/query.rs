@@ -224,3 +224,36 @@ async fn the_turn_limit_ends_the_query_with_an_error_and_a_new_prompt_resets_it(
     }
     test.close().await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_task_that_was_stopped_quietly_still_wakes_the_query_that_it_holds() {
+    let test = TestHost::start(NONE).await;
+    let session = test.agent(echoing(ScriptedModel::new().say("early").say("still waiting"))).await;
+    let slow_to_stop = async |scope: scopetree::Scope| {
+        scope.defer(async |_| slept(8).await.map(drop))?;
+        slept(999).await
+    };
+    let tool = Tool::new("slow", "", async move |call: ToolCall, _: NoArguments| {
+        call.start_job(JobSpec::new("slow").foreground(), slow_to_stop).await?.ended().await;
+        Ok(())
+    });
+    test.rebuild([PluginEntry::from_fn("slow", async |plugin: Activation| Ok(plugin.tool(tool)?))])
+        .await;
+    tokio::time::timeout(secs(1), session.call_tool("slow", no_input())).await.unwrap_err();
+    let (events, outcome) = ask(&session).await;
+    assert_eq!((notices(&events).len(), outcome.released), (1, Released::Settled));
+    test.close().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_prompt_sent_just_after_a_drop_is_answered() {
+    let test = TestHost::start([work()]).await;
+    let session = test.agent(one_job(999)).await;
+    let query = session.query("go").await.unwrap();
+    pass(1).await;
+    drop(query);
+    session.send("never mind").unwrap();
+    pass(1).await;
+    assert_eq!(replies(&session).await, 3);
+    test.close().await;
+}

@@ -196,3 +196,20 @@ async fn a_window_bounds_what_the_model_sees_but_not_the_store() {
     assert_eq!(session.messages().await.unwrap().len(), 8);
     test.close().await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn resuming_outwaits_a_host_that_only_looks_at_the_session() {
+    let store = MemoryStore::new();
+    let test = TestHost::start_with(host_builder().store(store.clone()), NONE).await;
+    let other = host_builder().store(store).build().await.unwrap();
+    let let_go = async {
+        tokio::time::sleep(std::time::Duration::from_millis(300)).await;
+        test.session().close().await.unwrap();
+    };
+    let location = other.location(test.location().cwd()).unwrap();
+    let (resumed, ()) =
+        tokio::join!(location.resume(test.session().id(), SessionOptions::new()), let_go);
+    assert_eq!(resumed.unwrap().id(), test.session().id());
+    other.close().await.unwrap();
+    test.close().await;
+}
