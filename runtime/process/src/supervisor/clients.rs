@@ -11,7 +11,7 @@ use std::{
     time::Duration,
 };
 
-use super::sys::Watch;
+use super::sys::{Watch, has_hung_up};
 use crate::shared::layout::CONTROL;
 
 const MAX_CLIENTS: usize = 64;
@@ -121,6 +121,11 @@ impl Clients {
         self.clients.iter().any(|client| client.is_host)
     }
 
+    /// Asks the system now, and consumes no request.
+    pub(super) fn host_has_hung_up(&self) -> bool {
+        self.clients.iter().any(|client| client.is_host && has_hung_up(&client.socket))
+    }
+
     pub(super) fn any_behind(&self) -> bool {
         self.clients.iter().any(Client::is_behind)
     }
@@ -128,5 +133,22 @@ impl Clients {
     pub(super) fn watches(&self) -> Vec<Watch> {
         let clients = self.clients.iter().map(|c| Watch::new(&c.socket, c.is_behind()));
         clients.chain(self.open_listener().map(|listener| Watch::new(listener, false))).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_hang_up_is_seen_behind_an_unread_request() -> io::Result<()> {
+        let (mut host, ours) = UnixStream::pair()?;
+        let mut clients = Clients::new(ours);
+        host.write_all(b"stop 5\n")?;
+        assert!(!clients.host_has_hung_up());
+        host.shutdown(std::net::Shutdown::Both)?;
+        assert!(clients.host_has_hung_up());
+        assert_eq!(clients.receive(), [Duration::from_millis(5)]);
+        Ok(())
     }
 }

@@ -102,6 +102,10 @@ impl Supervisor {
         {
             return self.report.log_error = code(error);
         }
+        // The next host may have looked before there was a socket, and taken the job for lost.
+        if self.spec.detached && self.clients.host_has_hung_up() {
+            return;
+        }
         match self.spec.launch(ends) {
             Ok((leader, source)) => {
                 sys::set_nonblocking(&source);

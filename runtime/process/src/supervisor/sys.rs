@@ -139,6 +139,14 @@ impl Watch {
     }
 }
 
+/// Whether the other end is closed, although what it sent may still be unread.
+pub(super) fn has_hung_up(socket: &impl AsRawFd) -> bool {
+    const POLLHUP: c_short = 0x10;
+    let mut watches = [Watch::new(socket, false)];
+    wait(&mut watches, Some(Duration::ZERO));
+    watches[0].ready & POLLHUP != 0
+}
+
 pub(super) fn wait(watches: &mut [Watch], timeout: Option<Duration>) {
     let millis = |time: Duration| time.as_micros().div_ceil(1000).try_into().unwrap_or(c_int::MAX);
     // SAFETY: the pointer and the count describe the slice.
