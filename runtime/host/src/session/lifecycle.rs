@@ -21,7 +21,7 @@ use crate::monitor::Monitor;
 use crate::query::Signal;
 use crate::store::{Claim, SessionRecord, Write};
 use crate::text::shorten;
-use crate::{Error, ErrorCode, Location, Session, SessionId, SessionOptions};
+use crate::{Error, ErrorCode, Location, Session, SessionId, SessionOptions, Wake};
 
 pub(crate) enum Origin {
     New,
@@ -142,8 +142,10 @@ impl Session {
         };
         *self.0.length.lock().await = record.messages;
         let wakes = host.retry_briefly(|| host.store.wakes(id)).await?;
-        self.state()
-            .update(|state| state.inbox.wakes.extend(wakes.into_iter().map(Scheduled::new)));
+        // An overdue wake is marked now, or a first query might end before the timer has run.
+        let now_ms = host.clock.now_ms();
+        let restore = |wake: Wake| Scheduled { due: wake.due_ms <= now_ms, ..Scheduled::new(wake) };
+        self.state().update(|state| state.inbox.wakes.extend(wakes.into_iter().map(restore)));
         recovery::recover(self, matches!(origin, Origin::Inspected(_))).await
     }
 
