@@ -17,6 +17,7 @@
 #![forbid(unsafe_code)]
 
 mod error;
+mod json;
 mod liveness;
 mod open;
 mod options;

@@ -8,8 +8,8 @@ use scopetree_host::store::{JobFilter, JobQuery, JobRecord, SessionRecord};
 use scopetree_host::{HostId, JobId, Message, SessionId, Wake};
 use serde::de::DeserializeOwned;
 
-use crate::int;
 use crate::liveness::Hosts;
+use crate::{int, json};
 
 pub(crate) fn rows<T>(
     db: &Connection,
@@ -21,7 +21,7 @@ pub(crate) fn rows<T>(
 }
 
 fn decode<T: DeserializeOwned>(row: &Row<'_>, column: usize) -> anyhow::Result<T> {
-    serde_json::from_str(row.get_ref(column)?.as_str()?).context("a stored record is damaged")
+    json::parse(row.get_ref(column)?.as_str()?).context("a stored record is damaged")
 }
 
 fn unsigned(row: &Row<'_>, column: usize) -> anyhow::Result<u64> {

@@ -40,6 +40,7 @@ pub async fn store_conformance<S: Store, F: Future<Output = S>>(mut open: impl F
     }
     run![
         records::records_come_back_as_they_went_in,
+        records::deeply_nested_values_come_back,
         records::a_repeated_commit_changes_nothing,
         records::writes_to_missing_records_do_nothing,
         records::the_first_ending_stands,

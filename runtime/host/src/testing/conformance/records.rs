@@ -37,6 +37,15 @@ pub(super) async fn records_come_back_as_they_went_in(store: &dyn Store) -> Chec
     Ok(())
 }
 
+/// A model may send arguments as deep as a JSON parser allows, and a record adds to that depth.
+pub(super) async fn deeply_nested_values_come_back(store: &dyn Store) -> Checked {
+    let deep = (0..70).fold(json!(AWKWARD), |inner, n| json!({ "a": [n, inner] }));
+    let message = Message::assistant("", vec![ToolUse::new("tool", deep)]);
+    store.commit(&[create("s"), append("s", 0, message.clone())]).await?;
+    assert!(store.messages(&"s".into(), 0).await? == [message]);
+    Ok(())
+}
+
 pub(super) async fn a_repeated_commit_changes_nothing(store: &dyn Store) -> Checked {
     let writes = [
         create("s"),
