@@ -58,6 +58,9 @@ settings! {
         wakes: usize = 64,
         /// Events that a session keeps for replay. Older ones are reported as a gap.
         replay_events: usize = 1024,
+        /// Finished jobs that a session keeps in memory, with how far it has read their output.
+        /// Older ones are read back from the store.
+        recent_jobs: usize = 64,
     }
 }
 

@@ -49,7 +49,9 @@ impl Session {
             return Err(Error::new(ErrorCode::UnknownJob, message));
         };
         let job = self.location().stored_job(record).await;
-        let _evicted = self.state().update(|state| state.remember(job.clone()));
+        let _evicted = self
+            .state()
+            .update(|state| state.remember(job.clone(), self.host().limits.recent_jobs));
         Ok(job)
     }
 
@@ -168,7 +170,7 @@ impl Session {
             state.inbox.add_notice(job.clone(), wakes || awaited);
             state.log.push(Event::JobEnded(job.record().status.into()));
             state.tasks_changed();
-            state.remember(job.clone())
+            state.remember(job.clone(), self.host().limits.recent_jobs)
         });
     }
 

@@ -15,9 +15,6 @@ use super::inbox::Inbox;
 use crate::query::{ActiveQuery, Signal};
 use crate::{Control, Event, Job, JobId, Task, Usage};
 
-/// Finished jobs that stay in memory. Older ones are read back from the store.
-const RECENT_JOBS: usize = 64;
-
 pub(crate) struct State {
     pub(crate) closing: bool,
     /// No turn starts until the first prompt.
@@ -154,8 +151,8 @@ impl State {
     }
 
     /// Returns the job that this pushes out, to be dropped outside the lock.
-    pub(super) fn remember(&mut self, job: Job) -> Option<Job> {
+    pub(super) fn remember(&mut self, job: Job, limit: usize) -> Option<Job> {
         self.recent.push_back(job);
-        (self.recent.len() > RECENT_JOBS).then(|| self.recent.pop_front()).flatten()
+        (self.recent.len() > limit).then(|| self.recent.pop_front()).flatten()
     }
 }
