@@ -1,0 +1,10 @@
+//! Real hosts on SQLite with real shell jobs, killed by SIGKILL.
+#![cfg(target_os = "linux")]
+
+mod binary;
+mod checks;
+mod doomed;
+mod fatal_store;
+mod fixture;
+mod kills;
+mod workload;
