@@ -1,19 +1,21 @@
+use std::collections::HashSet;
 use std::fs::{File, OpenOptions};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use anyhow::Context;
 use scopetree_host::{Activation, Decision, Plugin, ToolCall, ToolResult, ToolUse, async_trait};
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 use serde_json::json;
 
 /// The `audit` plugin: appends every tool call to a JSON Lines file, which only its owner can read.
 ///
 /// A line has `time`, `session`, `call`, `tool` and `input`. It is written before the tool runs, so
 /// a crash hides no call, and a call that cannot be recorded is refused. For the same reason the
-/// plugin is a guard. A call that an earlier plugin refuses is recorded too, with its `error`.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+/// plugin is a guard. A line shows that a call was asked for: a later plugin or the approver may
+/// still refuse it. One that an earlier plugin refuses is recorded too, with its `error`.
+#[derive(Debug, Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Audit {
     path: PathBuf,
@@ -64,13 +66,10 @@ impl Plugin for Audit {
 
 /// A session's calls that have their line and have not ended. A call may span a rebuild.
 #[derive(Default)]
-struct Recorded(std::sync::Mutex<std::collections::HashSet<String>>);
+struct Recorded(Mutex<HashSet<String>>);
 
 impl Recorded {
-    fn with<T>(
-        call: &ToolCall,
-        act: impl FnOnce(&mut std::collections::HashSet<String>) -> T,
-    ) -> T {
+    fn with<T>(call: &ToolCall, act: impl FnOnce(&mut HashSet<String>) -> T) -> T {
         let recorded = call.session().extension::<Self>();
         act(&mut recorded.0.lock().unwrap_or_else(|poison| poison.into_inner()))
     }

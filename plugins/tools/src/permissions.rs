@@ -1,5 +1,5 @@
-use scopetree_host::{Activation, Decision, Plugin, ToolCall, ToolUse, async_trait};
-use serde::{Deserialize, Serialize};
+use scopetree_host::{Activation, Decision, Error, Plugin, ToolCall, ToolUse, async_trait};
+use serde::{Deserialize, Deserializer};
 
 /// Tools that start no program of their own, and touch only the session's own jobs.
 const HARMLESS: &[&str] = &["job_list", "job_output", "job_stop", "job_wait", "subagent"];
@@ -18,11 +18,13 @@ const HARMLESS: &[&str] = &["job_list", "job_output", "job_stop", "job_wait", "s
 /// assert!(permissions.allows("job_stop"));
 /// assert!(!permissions.allows("job_input"));
 /// ```
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 #[must_use]
 pub struct Permissions {
+    #[serde(deserialize_with = "valid_rules")]
     allow: Vec<String>,
+    #[serde(deserialize_with = "valid_rules")]
     deny: Vec<String>,
 }
 
@@ -50,6 +52,11 @@ impl Permissions {
         covers(&self.allow, tool) && !covers(&self.deny, tool)
     }
 
+    /// Names the first malformed rule. With one, the plugin fails to activate and no tool runs.
+    pub fn validate(&self) -> Result<(), Error> {
+        validate(&self.allow).and(validate(&self.deny))
+    }
+
     fn decide(&self, tool: &str, foreign: bool) -> Decision {
         if covers(&self.deny, tool) {
             Decision::Deny(format!("the user has denied the tool `{tool}`"))
@@ -62,12 +69,27 @@ impl Permissions {
 }
 
 fn covers(rules: &[String], tool: &str) -> bool {
-    // No name has a comma or a space, so a rule that does must mean a list.
-    let mut rules = rules.iter().flat_map(|rule| rule.split([',', ' ', '\t', '\n']));
-    rules.any(|rule| match rule.strip_suffix('*') {
+    rules.iter().map(|rule| rule.trim()).any(|rule| match rule.strip_suffix('*') {
         Some(start) => tool.starts_with(start),
-        None => rule == "all" || !rule.is_empty() && rule == tool,
+        None => rule == "all" || rule == tool,
     })
+}
+
+/// A rule that could match nothing, such as `Bash(rm *)`, must not pass for a protection.
+fn validate(rules: &[String]) -> Result<(), Error> {
+    let in_a_name = |c: char| c.is_ascii_alphanumeric() || "_-.".contains(c);
+    let malformed = |rule: &&str| !rule.strip_suffix('*').unwrap_or(rule).chars().all(in_a_name);
+    match rules.iter().map(|rule| rule.trim()).find(malformed) {
+        None => Ok(()),
+        Some(rule) => Err(Error::invalid(format!(
+            "{rule:?} is not a rule: write one tool's name, the start of one and `*`, or `all`"
+        ))),
+    }
+}
+
+fn valid_rules<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<String>, D::Error> {
+    let rules = Vec::deserialize(deserializer)?;
+    validate(&rules).map(|()| rules).map_err(serde::de::Error::custom)
 }
 
 #[async_trait]
@@ -81,6 +103,7 @@ impl Plugin for Permissions {
     }
 
     async fn activate(&self, plugin: Activation) -> anyhow::Result<()> {
+        self.validate()?;
         let rules = std::sync::Arc::new(self.clone());
         Ok(plugin.before_call(async move |call: ToolCall, request: ToolUse| {
             Ok(rules.decide(&request.tool, call.is_foreign()))

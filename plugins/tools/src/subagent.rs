@@ -10,7 +10,7 @@ const DESCRIPTION: &str = "Hands a self-contained task to another agent, which h
 ///
 /// A subagent is a job, so the job tools work on it and no rebuild disturbs it. The host's
 /// [`Limits`](scopetree_host::Limits) bound how many run and how deep they nest.
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Subagents {}

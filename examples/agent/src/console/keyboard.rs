@@ -1,10 +1,10 @@
 //! A question to the person at the terminal. It works although the prompt was piped to stdin.
 
 use std::fs::File;
-use std::io::{self, IsTerminal, Read, Write};
+use std::io::{self, Read, Write};
 use std::time::Duration;
 
-use super::{LastLine, make_room, replace_last_line};
+use super::{LastLine, last_line, make_room};
 
 /// A blocking read could not be cancelled, and would take the next question's answer.
 const POLL: Duration = Duration::from_millis(30);
@@ -19,11 +19,11 @@ impl Keyboard {
         use rustix::termios::{QueueSelector, tcflush, tcgetpgrp, ttyname};
 
         let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
-        let open_by_name =
-            |_| rustix::fs::open(ttyname(io::stderr(), Vec::new())?, flags, Mode::empty());
-        let terminal = io::stderr().is_terminal().then_some("/dev/tty")?;
-        let terminal =
-            rustix::fs::open(terminal, flags, Mode::empty()).or_else(open_by_name).ok()?;
+        let name = ttyname(io::stderr(), Vec::new()).ok()?;
+        // After `su`, the terminal belongs to another user, and opens only as `/dev/tty`.
+        let terminal = rustix::fs::open(name, flags, Mode::empty())
+            .or_else(|_| rustix::fs::open("/dev/tty", flags, Mode::empty()))
+            .ok()?;
         // A read from the background would suspend the whole host.
         if tcgetpgrp(&terminal).is_ok_and(|group| group != rustix::process::getpgrp()) {
             return None;
@@ -41,14 +41,14 @@ impl Keyboard {
     /// Shows `question` on stderr, and returns the line that is typed.
     pub(crate) async fn ask(&mut self, question: String) -> io::Result<String> {
         let question = format!("{}{question}", make_room());
-        replace_last_line(LastLine::Question);
+        *last_line() = LastLine::Question;
         tokio::task::spawn_blocking(move || io::stderr().write_all(question.as_bytes())).await??;
         let mut line = [0; 4096];
         loop {
             match self.0.read(&mut line) {
                 Ok(count) => {
                     if line[..count].ends_with(b"\n") {
-                        replace_last_line(LastLine::Empty);
+                        *last_line() = LastLine::Empty;
                     }
                     return Ok(String::from_utf8_lossy(&line[..count]).into_owned());
                 }

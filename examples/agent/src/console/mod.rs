@@ -3,7 +3,7 @@
 mod keyboard;
 
 use std::io::{self, IsTerminal, Write};
-use std::sync::Mutex;
+use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
 
 use anstream::stream::RawStream;
@@ -17,25 +17,32 @@ const ERASE_LINE: &str = "\r\x1b[2K";
 /// What stands on the cursor's line. Stdout, stderr and the approver share one terminal.
 static LAST_LINE: Mutex<LastLine> = Mutex::new(LastLine::Empty);
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(PartialEq)]
 enum LastLine {
     Empty,
     Unfinished,
-    Live,
+    Live(String),
     Question,
 }
 
-fn replace_last_line(new: LastLine) -> LastLine {
-    std::mem::replace(&mut LAST_LINE.lock().unwrap_or_else(|poison| poison.into_inner()), new)
+impl LastLine {
+    /// What gets the cursor to the start of an empty line.
+    fn ending(&self) -> &'static str {
+        match self {
+            Self::Empty => "",
+            Self::Unfinished | Self::Question => "\n",
+            Self::Live(_) => ERASE_LINE,
+        }
+    }
 }
 
-/// What to write to the terminal before a line that does not go through [`print`].
+fn last_line() -> MutexGuard<'static, LastLine> {
+    LAST_LINE.lock().unwrap_or_else(|poison| poison.into_inner())
+}
+
+/// What to write to the terminal before a line that does not go through [`print()`].
 pub(crate) fn make_room() -> &'static str {
-    match replace_last_line(LastLine::Empty) {
-        LastLine::Empty => "",
-        LastLine::Unfinished | LastLine::Question => "\n",
-        LastLine::Live => ERASE_LINE,
-    }
+    std::mem::replace(&mut *last_line(), LastLine::Empty).ending()
 }
 
 /// `style`, or none if `stream` is no terminal or the user wants no colour.
@@ -62,30 +69,32 @@ pub(crate) async fn print(text: String) -> io::Result<()> {
     print_with_live_line(text, None).await
 }
 
-/// Like [`print`], and then shows a line that the next write replaces. It must fit [`columns`].
+/// Like [`print()`], and then shows a line that the next write replaces. It must fit [`columns`].
 pub(crate) async fn print_with_live_line(mut text: String, live: Option<String>) -> io::Result<()> {
     if io::stdout().is_terminal() {
-        let before = replace_last_line(LastLine::Empty);
-        let unfinished =
-            text.chars().next_back().map_or(before == LastLine::Unfinished, |last| last != '\n');
-        match before {
-            LastLine::Live => text.insert_str(0, ERASE_LINE),
-            LastLine::Question => text.insert(0, '\n'),
-            LastLine::Empty | LastLine::Unfinished => {}
-        }
-        match live {
-            _ if unfinished => _ = replace_last_line(LastLine::Unfinished),
-            Some(live) => {
-                text += &live;
-                replace_last_line(LastLine::Live);
-            }
-            None => {}
-        }
+        text = redraw(&mut last_line(), text, live);
     }
     if text.is_empty() {
         return Ok(());
     }
     tokio::task::spawn_blocking(move || write_all(text.as_bytes())).await?
+}
+
+fn redraw(last: &mut LastLine, text: String, live: Option<String>) -> String {
+    let unfinished = text.chars().next_back().map_or(*last == LastLine::Unfinished, |c| c != '\n');
+    let next = match live {
+        _ if unfinished => LastLine::Unfinished,
+        Some(live) => LastLine::Live(live),
+        None => LastLine::Empty,
+    };
+    if text.is_empty() && next == *last {
+        return text;
+    }
+    let before = if *last == LastLine::Unfinished { "" } else { last.ending() };
+    let after = if let LastLine::Live(live) = &next { live } else { "" };
+    let drawn = format!("{before}{text}{after}");
+    *last = next;
+    drawn
 }
 
 fn write_all(mut bytes: &[u8]) -> io::Result<()> {

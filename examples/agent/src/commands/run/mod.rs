@@ -39,7 +39,7 @@ pub(crate) struct RunArgs {
     #[arg(long, value_name = "D", value_parser = parse_duration, allow_hyphen_values = true)]
     drain_grace: Option<Duration>,
     /// Tools that run without asking, or all
-    #[arg(long, value_name = "TOOL,...", value_delimiter = ',')]
+    #[arg(long, value_name = "TOOL,...", value_delimiter = ',', value_parser = rule)]
     allow: Vec<String>,
     /// The most model calls that the prompt may lead to [default: 500]
     #[arg(long, value_name = "N")]
@@ -49,6 +49,10 @@ pub(crate) struct RunArgs {
     resume: Option<String>,
     #[command(flatten)]
     backend: BackendArgs,
+}
+
+fn rule(text: &str) -> Result<String, scopetree_host::Error> {
+    scopetree_tools::Permissions::new().allow([text]).validate().map(|()| text.into())
 }
 
 pub(crate) async fn run(args: RunArgs, context: &Context) -> Result<Exit, Failure> {
