@@ -1,6 +1,6 @@
 //! What the tests of the `scopetree` binary share.
 //!
-//! ```ignore
+//! ```text
 //! let sandbox = sandbox!();
 //! let mut run = sandbox.run_script("[[step]]\nsay = 'hello'", &[]);
 //! assert_eq!(run.until("text").await["text"], "hello");
@@ -12,6 +12,7 @@ pub mod mcp;
 pub mod provider;
 mod running;
 mod sandbox;
+mod terminal;
 
 use std::time::Duration;
 
@@ -19,6 +20,7 @@ pub use rustix::process::Signal;
 
 pub use self::running::{Finished, Running};
 pub use self::sandbox::Sandbox;
+pub use self::terminal::Terminal;
 
 /// How long any one wait may take. Only a failing test ever waits this long.
 pub const PATIENCE: Duration = Duration::from_secs(60);

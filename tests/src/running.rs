@@ -1,4 +1,3 @@
-use std::io::Read;
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 
@@ -8,6 +7,7 @@ use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::process::{Child, ChildStdout, Command};
 use tokio::time::timeout;
 
+use crate::terminal::collect;
 use crate::{PATIENCE, eventually};
 
 /// A run in progress. Its stdout is read only on request, so a test that does not ask stalls it.
@@ -28,15 +28,10 @@ impl Running {
         let mut child = command.spawn().unwrap();
         let stdout = child.stdout.take().map(BufReader::new);
         let pipe = child.stderr.take().map(|pipe| pipe.into_owned_fd().unwrap());
-        let stderr = Arc::<Mutex<Vec<u8>>>::default();
-        let collected = stderr.clone();
-        let stderr_reader = std::thread::spawn(move || {
-            let Some(mut pipe) = pipe.map(std::fs::File::from) else { return };
-            let mut buffer = [0; 4096];
-            while let Ok(count @ 1..) = pipe.read(&mut buffer) {
-                collected.lock().unwrap().extend(&buffer[..count]);
-            }
-        });
+        let (stderr, stderr_reader) = match pipe {
+            Some(pipe) => collect(std::fs::File::from(pipe)),
+            None => collect(std::io::empty()),
+        };
         Self { child, stdout, read: String::new(), stderr, stderr_reader }
     }
 

@@ -22,6 +22,7 @@ const WAITING: Style = AnsiColor::Yellow.on_default();
 
 /// For a file or a pipe.
 const DEFAULT_COLUMNS: usize = 160;
+const REMEMBERED_LABELS: usize = 4096;
 /// The arguments that say the most about a call, ours and Claude Code's.
 const TELLING: &[&str] = &["command", "prompt", "job", "jobs", "file_path", "pattern", "url"];
 
@@ -33,7 +34,7 @@ pub(super) struct View {
     mid_line: bool,
     /// Whether the answer that is now last has been streamed.
     answer_shown: bool,
-    /// What the live line last named, for the result to say what was cut off.
+    /// Of jobs that were seen running, for the result to say what was cut off.
     labels: HashMap<String, String>,
     /// A hold has begun that output without a live line has yet to mention.
     newly_held: bool,
@@ -75,9 +76,7 @@ impl View {
     pub(super) fn live_line(&mut self, session: &Session, text: &mut String) -> Option<String> {
         let newly_held = std::mem::take(&mut self.newly_held);
         let hold = session.hold()?;
-        if !hold.tasks.is_empty() {
-            self.labels = hold.tasks.iter().map(|t| (t.id.to_string(), t.label.clone())).collect();
-        }
+        hold.tasks.iter().for_each(|task| self.remember(task.id.as_str(), &task.label));
         let Some(columns) = console::columns() else {
             if newly_held && !self.mid_line {
                 *text += &(hold_line(&hold, DEFAULT_COLUMNS) + "\n");
@@ -86,6 +85,13 @@ impl View {
         };
         // The last column would wrap on some terminals.
         Some(paint(WAITING, &hold_line(&hold, columns.saturating_sub(1))))
+    }
+
+    fn remember(&mut self, job: &str, label: &str) {
+        if self.labels.len() >= REMEMBERED_LABELS {
+            self.labels.clear();
+        }
+        self.labels.entry(job.into()).or_insert_with(|| one_line(label, DEFAULT_COLUMNS));
     }
 
     fn stream(&mut self, text: &str) {
@@ -124,7 +130,11 @@ impl View {
             return self.line(Some(session), BAD, &format!("{head} failed:"), &why);
         }
         let detail = match (JobStatus::deserialize(output), text) {
-            (Ok(status), text) => summary(&status, text.unwrap_or_default()),
+            (Ok(status), text) if status.state.has_ended() => ending(&status, text.unwrap_or("")),
+            (Ok(status), text) => {
+                self.remember(status.job.as_str(), &status.label);
+                format!("{} is running{}", status.job, last_words(text.unwrap_or("")))
+            }
             (_, Some(text)) => text.to_owned(),
             _ => match output["jobs"].as_array() {
                 Some(jobs) => {
@@ -232,13 +242,6 @@ fn gist(input: &Value) -> String {
         Value::String(text) => text.clone(),
         Value::Object(fields) if fields.is_empty() => String::new(),
         other => other.to_string(),
-    }
-}
-
-fn summary(status: &JobStatus, text: &str) -> String {
-    match status.state {
-        JobState::Running => format!("{} is running{}", status.job, last_words(text)),
-        _ => ending(status, text),
     }
 }
 
