@@ -41,9 +41,13 @@ impl Problem {
         Self::at(span, describe_unknown(what, name, known))
     }
 
+    fn line(&self, text: &str) -> Option<usize> {
+        let before = text.bytes().take(self.span.as_ref()?.start);
+        Some(before.filter(|byte| *byte == b'\n').count() + 1)
+    }
+
     pub(crate) fn in_file(self, path: &Path, text: &str) -> FileError {
-        let newlines = |end| text.bytes().take(end).filter(|byte| *byte == b'\n').count();
-        let line = self.span.map(|span| newlines(span.start) + 1);
+        let line = self.line(text);
         FileError { path: path.into(), line, message: one_line(&self.message, 400) }
     }
 }
@@ -120,9 +124,21 @@ fn decode(bytes: Vec<u8>) -> Result<String, String> {
 
 /// The file's top table, with the place of each key and value.
 pub(crate) fn parse(text: &str) -> Result<Spanned<DeTable<'_>>, Problem> {
-    let table = DeTable::parse(text)?;
+    let table = DeTable::parse(text).map_err(|error| explain_syntax(error.into(), text))?;
     table.get_ref().values().try_for_each(|value| check_depth(value, 1))?;
     Ok(table)
+}
+
+/// Text pasted from a web page has characters that look right, and the parser does not name them.
+fn explain_syntax(mut problem: Problem, text: &str) -> Problem {
+    let looks_ascii =
+        |c: &char| !c.is_ascii() && (c.is_whitespace() || "‘’“”\u{200b}".contains(*c));
+    let line = problem.line(text).and_then(|number| text.lines().nth(number - 1));
+    if let Some(odd) = line.and_then(|line| line.chars().find(looks_ascii)) {
+        let code = u32::from(odd);
+        problem.message += &format!(" (the line has a U+{code:04X}; use plain spaces and quotes)");
+    }
+    problem
 }
 
 fn check_depth(value: &Spanned<DeValue<'_>>, depth: usize) -> Result<(), Problem> {

@@ -1,13 +1,23 @@
 use scopetree_host::{Activation, Decision, Error, Plugin, ToolCall, ToolUse, async_trait};
 use serde::{Deserialize, Deserializer};
 
-/// Tools that start no program of their own, and touch only the session's own jobs.
-const HARMLESS: &[&str] = &["job_list", "job_output", "job_stop", "job_wait", "subagent"];
+/// Tools that start no program of their own, and touch only the session's own jobs and wakes.
+const HARMLESS: &[&str] = &[
+    "job_list",
+    "job_output",
+    "job_stop",
+    "job_wait",
+    "subagent",
+    "wake_cancel",
+    "wake_list",
+    "wake_schedule",
+];
 
 /// The `permissions` plugin: a guard that decides, by a tool's name, whether it may be called.
 ///
 /// A denied tool is refused and an allowed one runs. Of the rest, the tools that only read, wait
-/// for or stop the session's jobs run, and so does `subagent`, whose own calls are checked in turn.
+/// for or stop the session's jobs run, and so do the wake tools and `subagent`, since the calls
+/// that they lead to are checked in turn.
 /// Any other, known or not, goes to the session's approver, and is refused if there is none.
 /// A backend's own tools can be denied here, but the backend says which of them need approval.
 ///

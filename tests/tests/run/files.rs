@@ -87,6 +87,7 @@ async fn a_mistake_in_the_config_is_reported_with_its_line() {
         let message = refusal(&sandbox, config, GOOD_SCRIPT).await;
         assert!(message.contains(&format!("config.toml: {expected}")), "{message}");
     }
+    assert!(refusal(&sandbox, "ceiling\u{a0}= '1s'", GOOD_SCRIPT).await.contains("has a U+00A0"));
     assert!(refusal(&sandbox, b"\n# caf\xe9\n", GOOD_SCRIPT).await.contains("line 2 is not UTF-8"));
 }
 

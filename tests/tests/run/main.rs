@@ -1,10 +1,12 @@
-//! `scopetree run` with a scripted model. The binary, its files and its processes are real.
+//! `scopetree run` with scripted models. The binary, its files and its processes are real.
 #![cfg(unix)]
 
+mod approvals;
 mod ceilings;
 mod endings;
 mod files;
 mod rebuilds;
+mod resuming;
 mod scripts;
 mod usage;
 mod view;

@@ -62,6 +62,18 @@ async fn an_ending_that_a_wait_carries_counts_like_a_notice() {
 }
 
 #[tokio::test]
+async fn a_job_that_ends_before_the_turn_does_still_leads_to_the_step_after_it() {
+    let script = shell_step("echo quick", "background = true")
+        + "[[step]]\ncall = [{ tool = 'job_wait', input.jobs = ['{{job.job}}'] }]\n\
+           [[step]]\nrebuild = 'jobs'\nsay = 'early'\n\
+           [[step]]\nafter = ['job']\nsay = '{{job.text}}'";
+    let sandbox = sandbox!();
+    let done = sandbox.run_script(&script, &[]).finish().await.expect_code(0);
+    assert_eq!(done.result()["text"], "quick");
+    assert_eq!(done.events_of("plugins")[1]["started"], json!(["jobs", "subagent"]));
+}
+
+#[tokio::test]
 async fn a_script_that_has_run_out_still_reports_a_late_ending() {
     let sandbox = sandbox!();
     let script =

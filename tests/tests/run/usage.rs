@@ -22,7 +22,7 @@ async fn bad_usage_names_its_cause_and_exits_with_2() {
         ("go --script none.toml", "none.toml: cannot read it"),
         ("go --script ok.toml --config none.toml", "none.toml: cannot read it"),
         ("go --script ok.toml --cwd nowhere", "cannot work in nowhere"),
-        ("go --script ok.toml --state ok.toml", "as the state directory"),
+        ("go --script ok.toml --state ok.toml", "the state directory"),
         ("go --script ok.toml --resume ses_none", "there is no session ses_none"),
         ("--script ok.toml", "there is no prompt"),
     ];

@@ -55,14 +55,15 @@ impl ScriptModel {
 impl Model for ScriptModel {
     async fn respond(&self, request: &ModelRequest<'_>) -> anyhow::Result<ModelReply> {
         let progress = Progress::replay(self.steps_for(request)?, request.messages());
-        let Some(step) = progress.next_step() else {
-            return Ok(ModelReply::text(progress.closing_words()));
-        };
         let awaited = progress.awaited();
         if !awaited.is_empty() {
             return Ok(ModelReply::text(format!("Waiting for {}.", awaited.join(" and "))));
         }
-        let reply = self.perform(step, &progress).await;
-        reply.with_context(|| format!("step {} of the script failed", progress.step_number()))
+        let mut reply = ModelReply::text(progress.closing_words());
+        for (step, number) in progress.due_steps().iter().zip(progress.steps_done() + 1..) {
+            let performed = self.perform(step.get_ref(), &progress).await;
+            reply = performed.with_context(|| format!("step {number} of the script failed"))?;
+        }
+        Ok(reply)
     }
 }

@@ -41,11 +41,12 @@ impl<'a> Progress<'a> {
     fn read(&mut self, message: &'a Message) {
         match message {
             Message::Assistant { text, calls, .. } => {
-                if let Some(step) = self.next_step().filter(|_| self.awaited().is_empty()) {
-                    let pairs = calls.iter().zip(&step.calls);
+                let due = self.due_steps();
+                if let Some(step) = due.last() {
+                    let pairs = calls.iter().zip(&step.get_ref().calls);
                     self.names
                         .extend(pairs.filter_map(|(made, call)| Some((&*made.id, call.name()?))));
-                    self.done += 1;
+                    self.done += due.len();
                 }
                 (self.last_said, self.endings_answered) = (text, self.endings.len());
             }
@@ -68,23 +69,38 @@ impl<'a> Progress<'a> {
         self.endings.extend(statuses.filter(announced).take(ended.len()));
     }
 
-    pub(super) fn next_step(&self) -> Option<&'a Step> {
-        self.steps.get(self.done).map(Spanned::get_ref)
+    /// The steps that the next reply stands for, of which only the last speaks.
+    ///
+    /// There are several if a step would end the turn although the jobs that the next one awaits
+    /// have already been heard of: no notice would come to start another turn.
+    pub(super) fn due_steps(&self) -> &'a [Spanned<Step>] {
+        let rest = &self.steps[self.done..];
+        if rest.is_empty() || !self.awaited().is_empty() {
+            return &[];
+        }
+        let overtaken = |pair: &&[Spanned<Step>]| {
+            let (step, next) = (pair[0].get_ref(), pair[1].get_ref());
+            step.calls.is_empty() && !next.after.is_empty() && self.awaited_by(next).is_empty()
+        };
+        &rest[..=rest.windows(2).take_while(overtaken).count()]
     }
 
-    pub(super) fn step_number(&self) -> usize {
-        self.done + 1
+    pub(super) fn steps_done(&self) -> usize {
+        self.done
     }
 
     /// The names in the next step's `after` whose jobs still run.
     pub(super) fn awaited(&self) -> Vec<&'a str> {
-        let names = self.next_step().into_iter().flat_map(|step| &step.after);
+        self.steps.get(self.done).map(|step| self.awaited_by(step.get_ref())).unwrap_or_default()
+    }
+
+    fn awaited_by(&self, step: &'a Step) -> Vec<&'a str> {
         let running = |name: &&str| {
             self.results.get(name).is_some_and(|result| {
                 result["state"] == "running" && self.ending_of(result).is_none()
             })
         };
-        names.map(|name| name.get_ref().trim()).filter(running).collect()
+        step.after.iter().map(|name| name.get_ref().trim()).filter(running).collect()
     }
 
     /// The later end of a job that `result` shows as running.
