@@ -28,7 +28,7 @@
 //!
 //! | To | Use |
 //! |---|---|
-//! | Own things for the length of a block | [`scoped`], [`Scope::scoped`] |
+//! | Own things for the length of a block | [`scoped()`], [`Scope::scoped`] |
 //! | Own things for the life of a value | [`Scope::root`], [`Scope::child`] |
 //! | Run work concurrently | [`Scope::fork`], [`Scope::all`], [`Scope::for_each`], [`Scope::race`] |
 //! | Clean up | [`Scope::defer`], [`Scope::acquire`], [`Scope::bracket`] |

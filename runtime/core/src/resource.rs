@@ -9,7 +9,7 @@ impl Scope {
     ///
     /// A finalizer is never interrupted, and runs although others fail or panic. It can call
     /// [`timeout`](Self::timeout) and the other combinators on this scope, and can fork inside a nested
-    /// [`scoped`](crate::scoped).
+    /// [`scoped`](crate::scoped()).
     ///
     /// On a scope that is already closing the finalizer still runs, and the error tells the caller that
     /// what it guards is going away. If the scope is fully closed, it runs at once in the background,

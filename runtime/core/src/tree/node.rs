@@ -119,6 +119,9 @@ pub(crate) struct Node {
     flags: AtomicU16,
     observer: AtomicU8,
     state: Mutex<State>,
+    /// Keeps a node's allocation above 120 bytes. glibc frees smaller ones in two steps, which made
+    /// stopping many fibers measurably slower.
+    _padding: [usize; 2],
 }
 
 impl Node {
@@ -145,6 +148,7 @@ impl Node {
             flags: AtomicU16::new(flags),
             observer: AtomicU8::new(observer as u8),
             state: Mutex::new(State::new()),
+            _padding: [0; 2],
         });
         if tracing::level_enabled!(tracing::Level::INFO) {
             node.start_span();
