@@ -34,7 +34,10 @@ impl Calls {
         link.scope().defer(async move |_| {
             let left = std::mem::take(&mut *left.lock());
             for Open { call, .. } in left {
-                let error = Error::new(ErrorCode::Cancelled, "Claude Code ended during the call");
+                let error = Error::new(
+                    ErrorCode::Cancelled,
+                    "Claude Code ended with no result for this call",
+                );
                 reporter.report_tool(call, error.into()).await;
             }
             Ok(())

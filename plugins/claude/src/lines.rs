@@ -10,12 +10,17 @@ use crate::Message;
 #[derive(Debug, PartialEq)]
 pub(crate) enum Line {
     Message(Message),
-    Unreadable {
-        /// Its first few characters.
-        start: String,
-        /// The request that it makes, on which the CLI now waits.
-        request_id: Option<String>,
-    },
+    Unreadable(Unreadable),
+}
+
+#[derive(Debug, PartialEq)]
+pub(crate) struct Unreadable {
+    /// Its first few characters.
+    pub(crate) start: String,
+    /// The request that it makes, on which the CLI now waits.
+    pub(crate) request_id: Option<String>,
+    /// It is what is left of a `result`.
+    pub(crate) was_result: bool,
 }
 
 pub(crate) struct Lines<R> {
@@ -70,12 +75,16 @@ fn parse(line: &[u8]) -> Line {
     let text = String::from_utf8_lossy(line);
     match serde_json::from_str(&text).or_else(|_| serde_json::from_str(&mend_surrogates(&text))) {
         Ok(value @ Value::Object(_)) => Line::Message(value.into()),
-        _ => Line::Unreadable {
+        _ => Line::Unreadable(Unreadable {
             start: text.chars().take(120).collect(),
             request_id: (serde_json::from_str::<Envelope>(&text).ok())
                 .filter(|envelope| envelope.r#type == "control_request")
                 .map(|envelope| envelope.request_id),
-        },
+            // Inside a string these quotes would be escaped. The cost comes long before the type.
+            was_result: [r#""type":"result""#, r#""total_cost_usd":"#]
+                .iter()
+                .any(|mark| text.contains(mark)),
+        }),
     }
 }
 

@@ -22,6 +22,8 @@ pub(crate) fn initialize() -> Value {
         "hooks": { "PreToolUse": [guard], "Stop": [{ "hookCallbackIds": ["stop"] }] },
         // Makes an interrupt spare the background tasks.
         "perTaskStopAffordance": true,
+        // Without it, the results of a nested foreground subagent's calls are never shown.
+        "forwardSubagentText": true,
     })
 }
 

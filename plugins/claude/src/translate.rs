@@ -5,6 +5,8 @@
 //! 2. A prompt is written between turns, or while the CLI waits for a tool hook's answer. So a
 //!    `result` and an `idle` that were on their way already are never taken for its answer.
 
+use std::time::Duration;
+
 use anyhow::{Context, bail};
 use futures::FutureExt;
 use scopetree_host::{Event, Link, Message as Stored, SessionId, Terminal, ToolUse};
@@ -15,7 +17,7 @@ use crate::calls::{Calls, result_of};
 use crate::cli::Cli;
 use crate::cost::Meter;
 use crate::input::Input;
-use crate::lines::Line;
+use crate::lines::{Line, Unreadable};
 use crate::message::{self, text};
 use crate::requests::{self, Questions};
 use crate::tasks::Tasks;
@@ -24,6 +26,7 @@ use crate::{Block, ClaudeCode, Content, Kind, Message, SessionState, TurnResult}
 
 const STATE_VERSION: u64 = 1;
 const WARNINGS: usize = 20;
+const RESULT_AFTER_IDLE: Duration = Duration::from_secs(2);
 
 /// Runs one process of the CLI, until it ends or the host closes the link's scope.
 pub(crate) async fn serve(options: &ClaudeCode, link: Link) -> anyhow::Result<()> {
@@ -47,7 +50,6 @@ pub(crate) async fn serve(options: &ClaudeCode, link: Link) -> anyhow::Result<()
         last_reply: Value::Null,
         last_terminal: None,
         idle: true,
-        lost_a_line: false,
         warnings: 0,
     };
 
@@ -74,11 +76,15 @@ pub(crate) async fn serve(options: &ClaudeCode, link: Link) -> anyhow::Result<()
                     has_spoken = true;
                     translator.message(message).await?;
                 }
-                Some(Line::Unreadable { start, request_id }) => {
-                    translator.pass_over(&start, request_id).await?;
-                }
+                Some(Line::Unreadable(line)) => translator.pass_over(line).await?,
                 None => return cli.ending(translator.phase() != Phase::Between).await,
             },
+            // With no terminal there is no ceiling, so nothing else would end this wait.
+            () = tokio::time::sleep(RESULT_AFTER_IDLE), if translator.is_idle_in_turn() => {
+                let terminal = Terminal::error("Claude Code ended its turn without a result");
+                translator.end_turn(terminal).await;
+                link.idle();
+            }
         }
     }
 }
@@ -106,14 +112,16 @@ struct Translator<'a> {
     last_terminal: Option<Terminal>,
     /// The CLI has said that it owes no turn, and has been given none since.
     idle: bool,
-    /// A line of this turn could not be read.
-    lost_a_line: bool,
     warnings: usize,
 }
 
 impl Translator<'_> {
     fn phase(&self) -> Phase {
         self.turns.borrow().phase
+    }
+
+    fn is_idle_in_turn(&self) -> bool {
+        self.idle && self.phase() == Phase::Running
     }
 
     fn enter(&mut self, phase: Phase) {
@@ -154,7 +162,6 @@ impl Translator<'_> {
         if terminal != Terminal::blank() {
             self.last_terminal = Some(terminal.clone());
         }
-        self.lost_a_line = false;
         self.link.turn_ended(terminal).await;
         self.turns.send_modify(|turns| {
             *turns = Turns { phase: Phase::Between, ended: turns.ended + 1 };
@@ -198,7 +205,7 @@ impl Translator<'_> {
                 }
             }
             Kind::Tasks(None) => self.warn("ignored a malformed list of tasks").await,
-            Kind::State(state) => self.state(state).await,
+            Kind::State(state) => self.state(state),
             Kind::Result(result) => {
                 self.link.add_usage(self.meter.read(raw));
                 self.end_turn(terminal_of(&result)).await;
@@ -217,12 +224,9 @@ impl Translator<'_> {
         Ok(())
     }
 
-    async fn state(&mut self, state: SessionState) {
+    fn state(&mut self, state: SessionState) {
         self.link.set_quiet_time(None);
         self.idle = state == SessionState::Idle && self.phase() != Phase::Prompted;
-        if self.idle && self.phase() == Phase::Running && self.lost_a_line {
-            self.end_turn(Terminal::error("Claude Code's result could not be read")).await;
-        }
         if self.idle && self.phase() == Phase::Between {
             self.link.idle();
         }
@@ -318,10 +322,13 @@ impl Translator<'_> {
         }
     }
 
-    async fn pass_over(&mut self, start: &str, request: Option<String>) -> anyhow::Result<()> {
-        self.lost_a_line = true;
+    async fn pass_over(&mut self, line: Unreadable) -> anyhow::Result<()> {
+        let Unreadable { start, request_id, was_result } = line;
         self.warn(&format!("passed over a line that is not a JSON message: {start:?}")).await;
-        request.map_or(Ok(()), |id| self.input.answer(&id, Err("unreadable request".into())))
+        if was_result && self.phase() != Phase::Between {
+            self.end_turn(Terminal::error("Claude Code's result could not be read")).await;
+        }
+        request_id.map_or(Ok(()), |id| self.input.answer(&id, Err("unreadable request".into())))
     }
 
     async fn warn(&mut self, what: &str) {

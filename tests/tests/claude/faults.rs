@@ -73,13 +73,18 @@ async fn lines_that_are_not_messages_are_passed_over_with_few_warnings() {
 async fn a_line_cut_by_the_exit_is_no_answer() {
     let finished = run(r#"begin; printf '{"type":"result","result":"half'"#).await;
     assert_eq!(finished.events_of("warning").len(), 1);
-    assert_fails(finished, &["before it finished"]);
+    assert_fails(finished, &["result could not be read"]);
 }
 
 #[tokio::test]
-async fn a_cut_result_ends_the_turn_when_the_cli_goes_idle() {
+async fn a_cut_result_fails_its_turn() {
     let finished = run(r#"begin; say '{"type":"result","result":"half'; state idle; stay"#).await;
     assert_fails(finished, &["result could not be read"]);
+}
+
+#[tokio::test]
+async fn a_turn_that_goes_idle_without_a_result_fails() {
+    assert_fails(run("begin; state idle; stay").await, &["without a result"]);
 }
 
 #[tokio::test]

@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use scopetree_host::{Event, Released, SessionOptions};
+use scopetree_host::{
+    Activation, ErrorCode, Event, PluginEntry, Released, SessionOptions, ToolResult,
+};
 use scopetree_tests::{PATIENCE, sandbox};
 use serde_json::json;
 use tokio::sync::mpsc;
@@ -120,6 +122,55 @@ async fn a_withdrawn_request_drops_its_approver_and_a_waiting_one_blocks_nothing
     assert!(patiently(dropped).await.is_err());
     assert!(session.is_in_turn());
     close(&sandbox, host).await;
+}
+
+#[tokio::test]
+async fn the_hooks_hear_of_a_call_that_was_cut_off() {
+    let sandbox = sandbox!();
+    let script = r#"begin; hook '"PreToolUse","tool_name":"Bash","tool_input":{}'; exit 1"#;
+    let (results, mut heard) = mpsc::channel(4);
+    let audit = PluginEntry::from_fn("audit", async move |plugin: Activation| {
+        Ok(plugin
+            .after_call(async move |_, _, result: ToolResult| Ok(results.send(result).await?))?)
+    });
+    let options = SessionOptions::new().backend(stand_in(&sandbox, script));
+    let (host, session) = open_with(&sandbox, options, vec![audit]).await;
+    assert!(ask(&session, "go").await.is_error);
+    close(&sandbox, host).await;
+    assert_eq!(heard.try_recv().unwrap().error_code(), Some(ErrorCode::Cancelled));
+}
+
+#[tokio::test]
+async fn the_turn_limit_counts_replies_across_turns() {
+    let sandbox = sandbox!();
+    let script = r#"reply() { say '{"type":"assistant","message":{"id":"'$1'","content":"hi"}}'; }
+        begin; reply a; reply a; result one; init; reply b; result two; init; reply c; stay"#;
+    let options = SessionOptions::new().backend(stand_in(&sandbox, script)).max_turns(2);
+    let (host, session) = open_with(&sandbox, options, Vec::new()).await;
+    let outcome = ask(&session, "go").await;
+    assert_eq!((&*outcome.text, outcome.released), ("two", Released::Ended));
+    assert!(outcome.error.unwrap().contains("limit of 2 turns"));
+    close(&sandbox, host).await;
+}
+
+#[tokio::test]
+async fn people_see_each_turn_on_a_line_of_its_own() {
+    let sandbox = sandbox!();
+    let script = r#"reply() { say '{"type":"assistant","message":{"content":"'$1'"}}'; }
+        begin; reply stale; result stale; init; reply final; finish final; stay"#;
+    let [script] = stand_in_args(&sandbox, script);
+    let finished = sandbox.run(["run", "go", "--claude", "sh", "--", &script]).await.expect_code(0);
+    assert!(finished.stdout.contains("stale\nfinal\n"), "{}", finished.stdout);
+}
+
+#[tokio::test]
+async fn the_cli_is_asked_to_end_and_its_input_is_closed() {
+    let sandbox = sandbox!();
+    let script = "trap '' TERM; begin; finish done; cat >input; echo closed >>input";
+    run_once(&sandbox, stand_in(&sandbox, script)).await;
+    let input = sandbox.wait_for_file("input").await;
+    let positions = ["interrupt", "end_session", "closed"].map(|word| input.find(word).unwrap());
+    assert!(positions.is_sorted(), "{input}");
 }
 
 #[tokio::test]

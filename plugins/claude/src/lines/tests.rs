@@ -79,7 +79,7 @@ proptest! {
     fn a_cut_line_is_never_a_message(object in object(), cut in any::<prop::sample::Index>()) {
         let bytes = object.to_string().into_bytes();
         let lines = read(&bytes[..1 + cut.index(bytes.len() - 1)], 64, usize::MAX).unwrap();
-        prop_assert!(matches!(lines[..], [Line::Unreadable { .. }]), "{:?}", lines);
+        prop_assert!(matches!(lines[..], [Line::Unreadable(_)]), "{:?}", lines);
     }
 
     #[test]
@@ -105,5 +105,5 @@ fn a_request_that_is_too_deep_to_read_can_still_be_refused() {
     let nest = "[".repeat(100_000) + &"]".repeat(100_000);
     let line = format!(r#"{{"type":"control_request","request":{nest},"request_id":"r"}}"#);
     let line = parse(line.as_bytes());
-    assert!(matches!(line, Line::Unreadable { request_id: Some(id), .. } if id == "r"));
+    assert!(matches!(line, Line::Unreadable(line) if line.request_id.as_deref() == Some("r")));
 }

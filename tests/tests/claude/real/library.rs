@@ -174,12 +174,13 @@ async fn a_scheduled_wake_is_mirrored_and_outlasts_the_process() {
 #[ignore = "needs the Claude Code CLI"]
 async fn the_options_reach_the_cli() {
     let rig = Rig::new([("main", vec![bash("true"); 3])]).await;
-    let tools = json!({ "type": "stdio", "command": rig.sandbox.binary(), "args": ["mcp"] });
+    let tools = json!({ "type": "stdio", "command": "${SERVER}", "args": ["mcp"] });
     let claude = (rig.claude().model("claude-haiku-4-5").max_turns(1).all_messages())
         .system_prompt("- be brief")
         .append_system_prompt("and be kind")
         .disallowed_tools(["WebFetch", "WebSearch"])
         .permission_mode("acceptEdits")
+        .env("SERVER", rig.sandbox.binary())
         .mcp_server("jobs", tools);
     let (events, outcome) = run_once(&rig.sandbox, claude).await;
     assert!(outcome.is_error && outcome.text.contains("turns"), "{outcome:?}");
@@ -195,6 +196,34 @@ async fn the_options_reach_the_cli() {
     };
     let init = find("subtype", "init").unwrap();
     assert_eq!([&init["permissionMode"], &init["mcp_servers"][0]["name"]], ["acceptEdits", "jobs"]);
+    assert_ne!(init["mcp_servers"][0]["status"], "failed");
     assert!(!init["tools"].to_string().contains("WebSearch"));
     assert!(find("type", "assistant").is_some());
+}
+
+#[tokio::test]
+#[ignore = "needs the Claude Code CLI"]
+async fn the_hooks_hear_the_results_of_subagents_at_any_depth() {
+    let inline = |part: &str| {
+        let prompt = format!("play:{part}");
+        call("Agent", json!({ "description": part, "prompt": prompt, "run_in_background": false }))
+    };
+    let rig = Rig::new([
+        ("main", vec![inline("a")]),
+        ("a", vec![bash("touch a"), inline("b")]),
+        ("b", vec![bash("touch b")]),
+    ])
+    .await;
+    let log = Log::default();
+    let options = SessionOptions::new().backend(rig.claude().allowed_tools(["Bash"]));
+    let (host, session) = open_with(&rig.sandbox, options, vec![guard(&log)]).await;
+    assert!(ask(&session, "play:main").await.is_success());
+    close(&rig.sandbox, host).await;
+    let expected = [
+        "before touch a",
+        "after touch a-rewritten: error false",
+        "before touch b",
+        "after touch b-rewritten: error false",
+    ];
+    assert_eq!(*log.lock().unwrap(), expected);
 }

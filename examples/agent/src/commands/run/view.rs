@@ -64,6 +64,8 @@ impl View {
                 self.end_line();
                 self.newly_held = true;
             }
+            // Such a message comes between whole replies, which would otherwise run together.
+            Event::Backend { .. } => self.end_line(),
             Event::Plugins(rebuild) => self.plugins(rebuild),
             Event::Warning { message, .. } => tracing::warn!("{message}"),
             Event::Result(outcome) => self.result(outcome),
