@@ -1,6 +1,6 @@
 use std::fmt::Display;
 
-use scopetree::Cause;
+use scopetree::{Cause, Scope};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -93,4 +93,14 @@ impl From<Cause> for Error {
         };
         Self::new(code, cause.summary())
     }
+}
+
+/// Passes on the result of a body that runs in `scope` or below it, unless that is an error and
+/// the scope is closing. The interrupt is then on its way from another thread, and the refusal
+/// that got ahead of it would make a clean close report a failure.
+pub(crate) async fn unless_interrupted<T, E>(scope: &Scope, result: Result<T, E>) -> Result<T, E> {
+    if result.is_err() && scope.is_closing() {
+        return std::future::pending().await;
+    }
+    result
 }

@@ -9,7 +9,7 @@ use crate::clock::Clock;
 use crate::job::JobFiles;
 use crate::monitor::lock;
 use crate::store::{MemoryStore, Retention, SharedStore, Store};
-use crate::{Deadlines, Error, ErrorCode, HostId, Limits, Location};
+use crate::{Deadlines, Error, ErrorCode, HostId, Limits, Location, SessionId};
 
 const PRUNE_EVERY: Duration = Duration::from_secs(60);
 
@@ -48,6 +48,8 @@ pub(crate) struct Shared {
     /// Opened first and closed last.
     pub(crate) services: Scope,
     pub(crate) observers: Scope,
+    /// The open sessions of all locations. A store's claim only keeps other hosts out.
+    pub(crate) sessions: Mutex<HashMap<SessionId, Scope>>,
     retention: Retention,
     locations: Mutex<HashMap<PathBuf, Location>>,
 }
@@ -235,7 +237,7 @@ impl HostBuilder {
         let state_dir =
             state_dir.map_err(|error| Error::invalid(format!("bad state directory: {error}")))?;
         let (id, files) = (HostId::random(), JobFiles::new(state_dir.as_deref()));
-        let locations = Mutex::default();
+        let (sessions, locations) = Default::default();
         let shared = Arc::new(Shared {
             id,
             store,
@@ -245,6 +247,7 @@ impl HostBuilder {
             deadlines,
             services,
             observers,
+            sessions,
             retention,
             locations,
         });

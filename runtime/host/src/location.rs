@@ -104,19 +104,11 @@ impl Location {
     ///
     /// A dead host's jobs become `lost`, except detached and remote ones and subagents, which are
     /// taken up again. Notices from before wait for the next turn, and start none. A session that
-    /// another live host has open is [`Busy`](ErrorCode::Busy).
+    /// another live host has open, or whose close is overdue, is [`Busy`](ErrorCode::Busy).
     pub async fn resume(&self, id: &SessionId, options: SessionOptions) -> Result<Session, Error> {
-        let turn = {
-            let mut resuming = lock(&self.0.resuming);
-            resuming.retain(|_, turn| Arc::strong_count(turn) > 1);
-            resuming.entry(id.clone()).or_default().clone()
-        };
-        let _turn = turn.lock().await;
-        if let Some(session) = self.session(id) {
-            if !session.is_closing() {
-                return Ok(session);
-            }
-            session.closed().await;
+        let _turn = self.turn_to_open(id).await;
+        if let Some(session) = self.session(id).filter(|session| !session.is_closing()) {
+            return Ok(session);
         }
         let host = self.host();
         if let Some(record) = host.retry_briefly(|| host.store.session(id)).await?
@@ -125,7 +117,23 @@ impl Location {
             let (theirs, ours) = (record.cwd.display(), self.cwd().display());
             return Err(Error::invalid(format!("session {id} belongs to {theirs}, not to {ours}")));
         }
+        // It is closing: here, or with the location that this one has replaced.
+        let closing = lock(&host.sessions).get(id).cloned().filter(|_| !self.is_closing());
+        if let Some(scope) = closing
+            && tokio::time::timeout(host.deadlines.close, scope.closed()).await.is_err()
+        {
+            return Err(Error::new(ErrorCode::Busy, format!("session {id} is still closing")));
+        }
         Session::open(self, &self.0.sessions_scope, Origin::Stored(id.clone()), options).await
+    }
+
+    async fn turn_to_open(&self, id: &SessionId) -> tokio::sync::OwnedMutexGuard<()> {
+        let turn = {
+            let mut resuming = lock(&self.0.resuming);
+            resuming.retain(|_, turn| Arc::strong_count(turn) > 1);
+            resuming.entry(id.clone()).or_default().clone()
+        };
+        turn.lock_owned().await
     }
 
     /// An open session.
@@ -192,6 +200,7 @@ impl Location {
     }
 
     async fn settle(&self, id: SessionId) -> Result<(), Error> {
+        let _turn = self.turn_to_open(&id).await;
         match Session::open(
             self,
             &self.0.sessions_scope,
@@ -211,6 +220,8 @@ impl Location {
     /// Brings a reaped session back for its next wake, unless someone else has by then.
     pub(crate) fn resume_at(&self, due_ms: u64, reaped: &Session) {
         let (location, id, options) = (self.clone(), reaped.id().clone(), reaped.options().clone());
+        // Locked first, so that a fiber whose wake is already due finds itself listed.
+        let mut alarms = lock(&self.0.alarms);
         let fiber = self.0.sessions_scope.fork(format!("wake {id}"), async move |_| {
             location.host().clock.sleep_until(due_ms).await;
             // Taken out first, or resuming would interrupt this very fiber.
@@ -218,7 +229,7 @@ impl Location {
             location.resume_for_wake(&id, &options).await;
             Ok(())
         });
-        lock(&self.0.alarms).insert(reaped.id().clone(), fiber);
+        alarms.insert(reaped.id().clone(), fiber);
     }
 
     async fn resume_for_wake(&self, id: &SessionId, options: &SessionOptions) {
@@ -262,12 +273,17 @@ impl Location {
         self.0.sessions_scope.timeout(self.host().deadlines.hook, open).await.ok()?
     }
 
-    pub(crate) fn register(&self, session: &Session) -> Result<(), Error> {
-        if let Some(alarm) = lock(&self.0.alarms).remove(session.id()) {
+    /// An open session keeps its own time.
+    pub(crate) fn cancel_alarm(&self, id: &SessionId) {
+        if let Some(alarm) = lock(&self.0.alarms).remove(id) {
             alarm.request_interrupt();
         }
+    }
+
+    pub(crate) fn register(&self, session: &Session, scope: &Scope) -> Result<(), Error> {
+        let mut in_host = lock(&self.host().sessions);
         let (mut sessions, limit) = (lock(&self.0.sessions), self.host().limits.sessions);
-        if sessions.contains_key(session.id()) {
+        if in_host.contains_key(session.id()) {
             return Err(Error::new(
                 ErrorCode::Busy,
                 format!("session {} is already open", session.id()),
@@ -276,12 +292,14 @@ impl Location {
         if sessions.len() >= limit {
             return Err(Error::limit("open sessions", limit, "close one first"));
         }
+        in_host.insert(session.id().clone(), scope.clone());
         sessions.insert(session.id().clone(), session.clone());
         Ok(())
     }
 
     pub(crate) fn unregister(&self, id: &SessionId) {
         let _session = lock(&self.0.sessions).remove(id);
+        lock(&self.host().sessions).remove(id);
     }
 
     pub(crate) fn broadcast(&self, event: &Event) {

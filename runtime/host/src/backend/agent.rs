@@ -6,6 +6,7 @@ use async_trait::async_trait;
 use scopetree::Scope;
 
 use super::history::History;
+use crate::error::unless_interrupted;
 use crate::{Backend, Error, Event, Link, Message, Model, ModelReply, ModelRequest, Terminal};
 
 const CALLS_IN_A_REPLY: usize = 512;
@@ -130,7 +131,10 @@ impl Backend for Agent {
             link.turn_started();
             let turn = link
                 .scope()
-                .scoped("turn", async |scope| Ok(self.turn(&link, &scope, &mut history).await?))
+                .scoped("turn", async |scope| {
+                    let turn = self.turn(&link, &scope, &mut history).await;
+                    Ok(unless_interrupted(link.scope(), turn).await?)
+                })
                 .await;
             link.turn_ended(turn.clone().unwrap_or_else(|cause| Terminal::error(cause.summary())))
                 .await;

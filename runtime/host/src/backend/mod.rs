@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::agent::Agent;
 pub use self::link::Link;
+use crate::error::unless_interrupted;
 use crate::query::Signal;
 use crate::session::State;
 use crate::{Error, ErrorCode, Event, JobId, Session};
@@ -134,12 +135,16 @@ pub(crate) async fn drive(
     loop {
         let connect = |state: &mut State| {
             state.wants_turn().then(|| {
-                (state.connection.insert(scope.child("backend")).clone(), state.inbox.prompts_sent)
+                let connection = state.connection.insert(scope.child("backend")).clone();
+                (connection, state.inbox.prompts_sent, state.inbox.deliveries)
             })
         };
-        let (connection, prompts_sent) = session.state().update_when(connect).await;
+        let (connection, prompts_sent, deliveries) = session.state().update_when(connect).await;
         let result = connection
-            .scoped("run", async |scope| backend.run(Link::new(session, scope)).await)
+            .scoped("run", async |scope| {
+                let result = backend.run(Link::new(session, scope.clone())).await;
+                unless_interrupted(&scope, result).await
+            })
             .await;
         let stopped_by_host = connection.is_closing();
         if let Err(cause) = connection.close().await {
@@ -161,10 +166,15 @@ pub(crate) async fn drive(
             // A prompt that came during this run and was never taken deserves a run of its own.
             let untried = state.inbox.prompts_sent != prompts_sent && state.inbox.has_prompt();
             let in_query = state.query.as_ref().is_some_and(|query| query.prompt_taken);
-            if !stopped_by_host && (in_query || !untried) {
+            if stopped_by_host && in_query {
+                // An interrupt from before this query has closed the run that took its prompt.
+                state.interrupt_query();
+            } else if !stopped_by_host && (in_query || !untried) {
                 state.signal(Signal::Ended(error));
                 // Or a backend that cannot start would be restarted for ever.
-                state.inbox.hush();
+                if state.inbox.deliveries == deliveries {
+                    state.inbox.hush();
+                }
             }
             (state.connection, state.quiet_time, state.backend_idle) = (None, None, false);
             state.backend_tasks.clear();

@@ -4,6 +4,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use scopetree::{Fiber, Scope};
 
+use crate::error::unless_interrupted;
 use crate::monitor::lock;
 use crate::{Ending, JobState, Work};
 
@@ -19,6 +20,10 @@ impl FutureWork {
         F: FnOnce(Scope) -> Fut + Send + 'static,
         Fut: Future<Output = anyhow::Result<Ending>> + Send + 'static,
     {
+        let body = async move |scope: Scope| {
+            let result = body(scope.clone()).await;
+            unless_interrupted(&scope, result).await
+        };
         Self { scope: job_scope.clone(), fiber: Mutex::new(Some(job_scope.fork("work", body))) }
     }
 }

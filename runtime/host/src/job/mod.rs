@@ -14,6 +14,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::time::Duration;
 
+use scopetree::Scope;
 use tokio::time::Instant;
 
 pub(crate) use self::files::JobFiles;
@@ -51,6 +52,10 @@ struct State {
     work: Option<Arc<dyn Work>>,
     output: Option<Arc<dyn Output>>,
     observed: bool,
+    /// The job's scope, once it has work.
+    scope: Option<Scope>,
+    /// How long a stop may take after its grace.
+    stop_deadline: Duration,
 }
 
 /// The one atomic transition: whichever leaves `Open` first decides the job's state.
@@ -103,7 +108,15 @@ impl Job {
         Self(Arc::new(Inner {
             id: record.status.job.clone(),
             observed: (Instant::now(), now_ms.saturating_sub(record.started_ms)),
-            state: Monitor::new(State { record, verdict, work: None, output, observed }),
+            state: Monitor::new(State {
+                record,
+                verdict,
+                work: None,
+                output,
+                observed,
+                scope: None,
+                stop_deadline: Duration::ZERO,
+            }),
             read_cursor: AtomicU64::new(0),
             watchers: AtomicUsize::new(0),
         }))
@@ -175,9 +188,17 @@ impl Job {
     pub async fn stop(&self, grace: Duration) -> StopReport {
         let asked = self.request_stop(Stop::announced(grace, None));
         self.0.state.until(|state| !state.observed).await;
-        let survivors = match self.0.state.read(|state| state.work.clone()) {
-            Some(work) if !asked => work.stop(grace).await,
+        let (work, scope, limit) = self.0.state.read(|state| {
+            (state.work.clone(), state.scope.clone(), grace.saturating_add(state.stop_deadline))
+        });
+        let survivors = match work {
             _ if asked => self.status().survivors,
+            Some(work) => tokio::time::timeout(limit, work.stop(grace))
+                .await
+                .unwrap_or_else(|_| vec![format!("{} (no end in {limit:?})", self.id())]),
+            _ if self.state().has_ended() && scope.is_some_and(|scope| !scope.is_closed()) => {
+                self.status().survivors
+            }
             _ if self.state().has_ended() => Vec::new(),
             _ => vec![format!("{}, which this host does not observe", self.id())],
         };
@@ -234,6 +255,13 @@ impl Job {
 
     pub(crate) fn is_task(&self) -> bool {
         self.0.state.read(|state| state.record.status.kind == JobKind::Task)
+    }
+
+    /// Whether anything of it was alive when it ended.
+    pub(crate) fn left_something(&self) -> bool {
+        self.0.state.read(|state| {
+            state.record.status.live_processes > 0 || !state.record.status.survivors.is_empty()
+        })
     }
 
     pub(crate) fn is_detached(&self) -> bool {

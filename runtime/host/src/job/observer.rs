@@ -159,6 +159,11 @@ impl Observer {
         if unheard {
             return self.conclude(scope, end).await;
         }
+        // Someone may have found it among the live jobs meanwhile.
+        self.job.0.state.update(|state| {
+            let status = &mut state.record.status;
+            (status.state, status.reason) = (end.ending.state, end.ending.reason);
+        });
         self.host().files.remove(self.job.id());
         // If the store is what failed, this fails too, and at worst the job turns up as lost.
         let _ = self.host().store.commit(&[Write::RemoveJob(self.job.id().clone())]).await;
@@ -167,7 +172,10 @@ impl Observer {
 
     fn adopt(&self, work: &Arc<dyn Work>) {
         let (work, output) = (Some(work.clone()), work.output());
-        self.job.0.state.update(|state| (state.work, state.output) = (work, output));
+        self.job.0.state.update(|state| {
+            (state.work, state.output, state.scope) = (work, output, Some(self.scope.clone()));
+            state.stop_deadline = self.host().deadlines.stop;
+        });
     }
 
     async fn verdict(&self) -> Verdict {

@@ -22,6 +22,8 @@ pub(crate) struct Plugins {
     pub(crate) gate: Gate,
     scope: Scope,
     slots: Mutex<Vec<Slot>>,
+    /// The plugin that is being started or closed, and so is in no slot.
+    in_transit: Mutex<Option<(PluginEntry, Scope)>>,
     requests: mpsc::Sender<Request>,
 }
 
@@ -42,7 +44,8 @@ struct Slot {
 impl Plugins {
     pub(crate) fn new(scope: Scope) -> (Self, mpsc::Receiver<Request>) {
         let (requests, queue) = mpsc::channel(QUEUED_REBUILDS);
-        (Self { gate: Gate::new(), scope, slots: Mutex::default(), requests }, queue)
+        let (slots, in_transit) = Default::default();
+        (Self { gate: Gate::new(), scope, slots, in_transit, requests }, queue)
     }
 
     pub(crate) fn infos(&self) -> Vec<PluginInfo> {
@@ -86,6 +89,11 @@ impl Plugins {
     /// Closes every plugin, each within its deadline, so that a hung one spares the earlier ones.
     pub(crate) async fn shut_down(&self, location: &Location) -> anyhow::Result<()> {
         let mut report = Rebuild::default();
+        // A rebuild was cut off. Its plugin may be using the earlier ones.
+        let in_transit = lock(&self.in_transit).take();
+        if let Some((entry, scope)) = in_transit {
+            self.close_one(location, entry, scope, &mut report).await;
+        }
         self.close_from(location, 0, &mut report).await;
         self.gate.open(Arc::default());
         let problems =
@@ -120,6 +128,7 @@ impl Plugins {
             let mut slot =
                 Slot { listed, last_good, running: None, error: None, activations, registry };
             self.fill(location, &mut slot, &mut report).await;
+            *lock(&self.in_transit) = None;
             registry = slot.registry.clone();
             lock(&self.slots).push(slot);
         }
@@ -128,8 +137,7 @@ impl Plugins {
     }
 
     async fn close_from(&self, location: &Location, keep: usize, report: &mut Rebuild) {
-        let deadlines = &location.host().deadlines;
-        self.gate.shut(deadlines.calls).await;
+        self.gate.shut(location.host().deadlines.calls).await;
         loop {
             let Some(slot) = ({
                 let mut slots = lock(&self.slots);
@@ -137,12 +145,25 @@ impl Plugins {
             }) else {
                 return;
             };
-            let Some(scope) = slot.running else { continue };
-            if let Err(error) = scope.close_within(deadlines.teardown).await {
-                report.add_problem(&slot.listed, format!("its teardown went wrong: {error}"));
+            if let Some(scope) = slot.running {
+                self.close_one(location, slot.listed, scope, report).await;
             }
-            report.closed.push(slot.listed.id);
         }
+    }
+
+    async fn close_one(
+        &self,
+        location: &Location,
+        entry: PluginEntry,
+        scope: Scope,
+        report: &mut Rebuild,
+    ) {
+        *lock(&self.in_transit) = Some((entry.clone(), scope.clone()));
+        if let Err(error) = scope.close_within(location.host().deadlines.teardown).await {
+            report.add_problem(&entry, format!("its teardown went wrong: {error}"));
+        }
+        *lock(&self.in_transit) = None;
+        report.closed.push(entry.id);
     }
 
     /// Starts the listed revision, or failing that the last good one.
@@ -176,6 +197,7 @@ impl Plugins {
         let deadlines = &location.host().deadlines;
         slot.activations += 1;
         let scope = self.scope.child(format!("{}@{}", entry.id, slot.activations));
+        *lock(&self.in_transit) = Some((entry.clone(), scope.clone()));
         let activation =
             Activation::new(&entry.id, scope.clone(), location.clone(), &slot.registry);
         let (plugin, handle, earlier) =

@@ -80,14 +80,17 @@ impl ActiveQuery {
     }
 
     /// Feeds the rule, fires the timers that are due, and returns any event that the rule made.
+    /// A quiet time confirms nothing while the inbox `owes_turn`.
     pub(crate) fn feed(
         &mut self,
         signal: Signal<Event>,
         quiet_time: Option<Duration>,
+        owes_turn: impl Fn() -> bool,
     ) -> Option<Event> {
         let mut made = self.apply(signal, quiet_time);
         while let Some(timer) = self.due_timer() {
             let signal = match (timer, quiet_time) {
+                (Timer::Quiet, _) if owes_turn() => Signal::Owed,
                 (Timer::Quiet, Some(_)) => Signal::Idle,
                 (Timer::Quiet, None) => Signal::Overdue,
                 (timer, _) => Signal::Elapsed(timer),

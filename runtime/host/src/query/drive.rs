@@ -124,6 +124,7 @@ impl Session {
                 format!("some work had not stopped after {limit:?}"),
             ));
         }
+        // Prompts and wakes are not this query's work, and still get their turn.
         self.state().update(|state| state.inbox.hush_notices());
     }
 }

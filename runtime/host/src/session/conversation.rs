@@ -55,7 +55,8 @@ impl Session {
         let taken = self.state().update(|state| {
             let due = state.inbox.wakes.iter().filter(|scheduled| scheduled.due);
             let wakes: Vec<_> = due.map(|scheduled| scheduled.wake.clone()).collect();
-            (!state.is_halting())
+            state
+                .gives_input()
                 .then(|| (state.inbox.prompts.clone(), state.inbox.reserve_notices(self), wakes))
         });
         let Some((prompts, receipt, wakes)) = taken else { return Ok(None) };
@@ -96,6 +97,7 @@ impl Session {
                 .wakes
                 .retain(|scheduled| wakes.iter().all(|wake| wake.id != scheduled.wake.id));
             state.inbox.wakes.extend(next.into_iter().map(Scheduled::new));
+            state.inbox.deliveries += u64::from(!parts.is_empty() || !prompts.is_empty());
             if !prompts.is_empty() || !wakes.is_empty() {
                 state.steps = 0;
             }

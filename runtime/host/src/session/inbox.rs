@@ -18,6 +18,8 @@ pub(crate) struct Inbox {
     pub(super) wakes: Vec<Scheduled>,
     /// Counts the prompts ever sent.
     pub(crate) prompts_sent: u64,
+    /// Counts the times that a turn has taken something.
+    pub(crate) deliveries: u64,
 }
 
 #[derive(Clone)]

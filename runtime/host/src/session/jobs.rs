@@ -74,8 +74,12 @@ impl Session {
         self.state().read(|state| state.live.iter().chain(&state.lingering).cloned().collect())
     }
 
-    /// Turns a running task into a service, so that it holds no query.
+    /// Turns a running task into a service, so that it holds no query. Another session's job is
+    /// left as it is.
     pub async fn make_service(&self, job: &Job) {
+        if job.session() != *self.id() {
+            return;
+        }
         self.state().update(|state| {
             job.make_service();
             state.tasks_changed();
@@ -133,7 +137,8 @@ impl Session {
                     "the query is ending, so no job can start",
                 ));
             }
-            if state.live.len() + state.lingering.len() >= limits.running_jobs {
+            let leftovers = state.lingering.iter().filter(|job| job.left_something()).count();
+            if state.live.len() + leftovers >= limits.running_jobs {
                 return Err(Error::limit(
                     "running jobs",
                     limits.running_jobs,

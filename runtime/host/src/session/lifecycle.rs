@@ -98,7 +98,7 @@ impl Session {
             length: tokio::sync::Mutex::new(0),
             extensions: Mutex::default(),
         }));
-        location.register(&session).inspect_err(|_| scope.request_close())?;
+        location.register(&session, &scope).inspect_err(|_| scope.request_close())?;
         if hand_over.send(session.clone()).is_err() {
             location.unregister(session.id());
         }
@@ -164,6 +164,7 @@ impl Session {
 
     fn start_fibers(&self) {
         if let Some(backend) = self.options().backend.clone() {
+            self.location().cancel_alarm(self.id());
             let (driver, timer) = (self.clone(), self.clone());
             self.work_scope().fork("driver", async move |scope| {
                 crate::backend::drive(&driver, &scope, &*backend).await
@@ -194,14 +195,12 @@ impl Session {
             }
             // Decided under the lock, so a prompt or a job is either seen here or refused.
             if self.state().update(|state| {
-                state.closing |= undisturbed(state);
+                state.reaped = !state.closing && undisturbed(state);
+                state.closing |= state.reaped;
                 state.closing
             }) {
                 break;
             }
-        }
-        if has_backend && let Some(wake) = self.wakes().first() {
-            self.location().resume_at(wake.due_ms, self);
         }
         self.0.scope.request_close();
     }
@@ -230,6 +229,11 @@ impl Session {
         };
         if let Err(error) = host.commit_or_refuse(&[release]).await {
             tracing::warn!(session = %self.id(), "the session stays claimed until this host closes: {error}");
+        }
+        // Only now are the wakes final: one may have been on its way to the store.
+        let comes_back = self.options().backend.is_some() && self.state().read(|s| s.reaped);
+        if comes_back && let Some(wake) = self.wakes().first() {
+            self.location().resume_at(wake.due_ms, self);
         }
         self.location().unregister(self.id());
         let _extensions = std::mem::take(&mut *crate::monitor::lock(&self.0.extensions));

@@ -30,7 +30,6 @@ pub(crate) use self::state::State;
 pub use self::subagent::SubagentSpec;
 use crate::host::Shared;
 use crate::monitor::{Monitor, lock};
-use crate::query::Signal;
 use crate::{Error, ErrorCode, Location, Notice, SessionId, ToolResult, ToolUse, Usage};
 
 /// A conversation with its jobs. It stays open until it is closed or reaped, or its host closes;
@@ -115,10 +114,7 @@ impl Session {
     /// `abandoned`. Prompts and notices that are still queued start the next turn.
     pub async fn interrupt(&self) {
         let turn = self.state().update(|state| {
-            if let Some(query) = state.query.as_mut().filter(|query| !query.stopping) {
-                query.spare_tasks = true;
-            }
-            state.signal(Signal::Interrupted);
+            state.interrupt_query();
             let connection = state.connection.clone().filter(|_| state.in_turn)?;
             if state.control.is_none() {
                 connection.request_close();

@@ -17,6 +17,8 @@ use crate::{Control, Event, Job, JobId, Task, Usage};
 
 pub(crate) struct State {
     pub(crate) closing: bool,
+    /// It closes because it was idle.
+    pub(super) reaped: bool,
     /// No turn starts until the first prompt.
     pub(crate) paused: bool,
     pub(crate) inbox: Inbox,
@@ -49,6 +51,7 @@ impl State {
     pub(super) fn new(paused: bool, log: EventLog) -> Self {
         Self {
             closing: false,
+            reaped: false,
             paused,
             inbox: Inbox::default(),
             log,
@@ -73,6 +76,11 @@ impl State {
     pub(crate) fn is_halting(&self) -> bool {
         self.closing
             || self.query.as_ref().is_some_and(|query| query.stopping && !query.spare_tasks)
+    }
+
+    /// Whether a turn may take input. One that is being cut off would never answer it.
+    pub(super) fn gives_input(&self) -> bool {
+        !self.is_halting() && !self.connection.as_ref().is_some_and(Scope::is_closing)
     }
 
     pub(crate) fn wants_turn(&self) -> bool {
@@ -105,7 +113,7 @@ impl State {
         if !query.prompt_taken && matches!(signal, Signal::Terminal(_)) {
             return;
         }
-        let made = query.feed(signal, self.quiet_time);
+        let made = query.feed(signal, self.quiet_time, || self.inbox.owes_turn());
         if query.stopping && !query.prompt_taken {
             self.inbox.withdraw_query_prompt();
         }
@@ -113,6 +121,14 @@ impl State {
             self.query = None;
         }
         self.log.extend(made);
+    }
+
+    /// Ends the query, but not its tasks.
+    pub(crate) fn interrupt_query(&mut self) {
+        if let Some(query) = self.query.as_mut().filter(|query| !query.stopping) {
+            query.spare_tasks = true;
+        }
+        self.signal(Signal::Interrupted);
     }
 
     /// Tells the query whether a turn is owed, if the backend is waiting for one.

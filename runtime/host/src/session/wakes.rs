@@ -98,13 +98,13 @@ impl Session {
         edit: impl FnOnce(&mut Vec<Wake>) -> Result<T, Error> + Send + 'static,
     ) -> Result<T, Error> {
         let session = self.clone();
-        let edited = self.work_scope().uninterruptible(async move {
+        let edited = async move {
             let _firing = session.0.length.lock().await;
             let (host, old) = (session.host(), session.wakes());
             let mut new = old.clone();
             let result = edit(&mut new)?;
             if new.len() > host.limits.wakes {
-                return Err(Error::limit("wakes", host.limits.wakes, "cancel one first").into());
+                return Err(Error::limit("wakes", host.limits.wakes, "cancel one first"));
             }
             let added: Vec<_> = new.iter().filter(|wake| !old.contains(wake)).cloned().collect();
             let removed = old
@@ -120,8 +120,9 @@ impl Session {
                 state.inbox.wakes.extend(added.into_iter().map(Scheduled::new));
             });
             Ok(result)
-        });
-        Ok(edited.await?)
+        };
+        // A refusal that nobody waits for is no failure of the session.
+        self.work_scope().uninterruptible(async move { Ok(edited.await) }).await?
     }
 
     /// Marks each wake as due when its time comes.

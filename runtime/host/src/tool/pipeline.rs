@@ -22,7 +22,13 @@ pub(crate) fn run<'a>(
     async move {
         let passage = Passage::open(session, parent, request, caller, false);
         let scope = passage.call.scope();
-        let result = scope.scoped("handler", async |_| Ok(passage.answer().await?)).await;
+        // A refusal is the call's result, and no failure for whoever closes the scope.
+        let answer = async |_| Ok(passage.answer().await.unwrap_or_else(ToolResult::from));
+        let result = scope.scoped("handler", answer).await;
+        // On another thread the handler may see the interrupt before this future is dropped.
+        if result.as_ref().is_err_and(scopetree::Cause::is_interrupted) {
+            passage.call.abandon();
+        }
         let result = passage.bounded(result.unwrap_or_else(|cause| Error::from(cause).into()));
         lock(&passage.seen).1 = Some(result.clone());
         if let Err(cause) = scope.close().await {

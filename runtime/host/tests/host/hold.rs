@@ -193,3 +193,95 @@ async fn the_ceiling_fires_through_a_flood_that_is_being_read() {
     assert_eq!(query.outcome().await.released, Released::Ceiling);
     test.close().await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn the_quiet_time_releases_nothing_while_a_notice_is_unread() {
+    let steps = [Quiet(2), Pause(5), End("R1")];
+    let (test, session, query) = begin(&steps, ceiling(60)).await;
+    session.start_job(JobSpec::new("x"), |_| slept(1)).await.unwrap();
+    assert_eq!(query.outcome().await.released, Released::Ceiling);
+    test.close().await;
+}
+
+/// Its interrupt never answers, so the host closes it.
+struct Deaf;
+
+#[async_trait]
+impl Control for Deaf {
+    async fn interrupt(&self) -> anyhow::Result<()> {
+        std::future::pending().await
+    }
+}
+
+#[async_trait]
+impl Backend for Deaf {
+    async fn run(&self, link: Link) -> anyhow::Result<()> {
+        link.set_control(Self);
+        link.turn_started();
+        loop {
+            link.wait_for_input().await;
+            link.take_input().await?;
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_query_whose_backend_an_earlier_interrupt_closes_still_ends() {
+    let test = TestHost::start(NONE).await;
+    let session = test.location().open(SessionOptions::new().backend(Deaf)).await.unwrap();
+    session.send("one").unwrap();
+    pass(1).await;
+    let late = async {
+        pass(1).await;
+        tokio::time::timeout(secs(999), ask(&session)).await.expect("the query ends").1
+    };
+    assert_eq!(tokio::join!(session.interrupt(), late).1.released, Released::Interrupted);
+    test.close().await;
+}
+
+/// Runs one turn and exits.
+struct OneTurn;
+
+#[async_trait]
+impl Backend for OneTurn {
+    async fn run(&self, link: Link) -> anyhow::Result<()> {
+        link.turn_started();
+        link.take_input().await?;
+        link.turn_ended(Terminal::answer(slept(5).await?)).await;
+        Ok(())
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_notice_that_a_backend_left_unread_gets_a_run_of_its_own() {
+    let test = TestHost::start(NONE).await;
+    let session = test.location().open(SessionOptions::new().backend(OneTurn)).await.unwrap();
+    session.send("go").unwrap();
+    session.start_job(JobSpec::new("x"), |_| slept(1)).await.unwrap();
+    pass(60).await;
+    assert_eq!(announced(&session).await.len(), 1);
+    test.close().await;
+}
+
+struct Broken(Log);
+
+#[async_trait]
+impl Backend for Broken {
+    async fn run(&self, _: Link) -> anyhow::Result<()> {
+        self.0.push(slept(1).await?);
+        anyhow::bail!("it cannot start")
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_backend_that_cannot_start_is_tried_once_for_each_prompt() {
+    let (test, runs) = (TestHost::start(NONE).await, Log::default());
+    let options = SessionOptions::new().backend(Broken(runs.clone()));
+    let session = test.location().open(options).await.unwrap();
+    session.send("go").unwrap();
+    pass(60).await;
+    assert_eq!(ask(&session).await.1.error.as_deref(), Some("it cannot start"));
+    pass(60).await;
+    assert_eq!(runs.take().len(), 2);
+    test.close().await;
+}

@@ -196,6 +196,77 @@ async fn limits_unknown_jobs_and_closed_sessions_are_refused_clearly() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_further_stop_of_work_that_will_not_stop_is_bounded_and_truthful() {
+    let test = TestHost::start(NONE).await;
+    let spec = JobSpec::new("x");
+    let job = test.session().start_job(spec, |scope| slow_to_stop(scope, 500)).await.unwrap();
+    pass(1).await;
+    for _ in 0..3 {
+        assert_eq!(job.stop(secs(1)).await.outcome, StopOutcome::Incomplete);
+    }
+    pass(500).await;
+    assert_eq!(job.stop(secs(1)).await.outcome, StopOutcome::AlreadyEnded);
+    test.close().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_job_that_is_stopped_during_its_launch_does_not_read_as_running() {
+    let test = TestHost::start(NONE).await;
+    let launch = |_| std::future::pending::<anyhow::Result<Obliging>>();
+    let stop = async {
+        pass(1).await;
+        test.session().live_jobs()[0].stop(secs(1)).await
+    };
+    let (started, report) =
+        tokio::join!(test.session().start_work(JobSpec::new("x"), launch), stop);
+    assert_eq!((started.is_err(), report.status.state), (true, JobState::Stopped));
+    test.close().await;
+}
+
+struct Ends(Ending);
+
+#[async_trait]
+impl Work for Ends {
+    async fn wait(&self) -> Ending {
+        self.0.clone()
+    }
+
+    async fn stop(&self, _: Duration) -> Vec<String> {
+        Vec::new()
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_notice_has_the_exit_code_or_the_signal_and_only_0_is_a_success() {
+    let test = TestHost::start(NONE).await;
+    for (ending, expected) in [
+        (Ending::exited(0), (JobState::Completed, Some(0), None)),
+        (Ending::exited(3), (JobState::Failed, Some(3), None)),
+        (Ending::signalled(15), (JobState::Failed, None, Some(15))),
+    ] {
+        test.session().start_work(JobSpec::new("x"), async |_| Ok(Ends(ending))).await.unwrap();
+        let status = test.next_notice().await.status;
+        assert_eq!((status.state, status.exit_code, status.signal), expected);
+    }
+    test.close().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_job_that_has_ended_frees_its_place_at_once() {
+    let limits = Limits::new().running_jobs(1);
+    let test = TestHost::start_with(host_builder().limits(limits), NONE).await;
+    let launch = async |job: JobContext| {
+        job.scope().defer(async |_| slept(1).await.map(drop))?;
+        Ok(Ends(Ending::exited(0)))
+    };
+    for _ in 0..2 {
+        test.session().start_work(JobSpec::new("x"), launch).await.unwrap().ended().await;
+    }
+    assert_eq!(test.notices().await.len(), 2);
+    test.close().await;
+}
+
+#[tokio::test(start_paused = true)]
 async fn work_can_report_a_timeout_that_was_enforced_elsewhere() {
     struct Overdue;
 

@@ -226,3 +226,30 @@ async fn the_test_kit_finds_a_task_that_has_no_scope() {
     let leaky = PluginEntry::from_fn("leaky", async |_| Ok(drop(tokio::spawn(pending::<()>()))));
     assert!(TestHost::start([leaky]).await.leftovers().await[0].starts_with("1 tokio task"));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_close_in_mid_rebuild_still_closes_the_plugins_last_to_first() {
+    for in_teardown in [false, true] {
+        let log = Log::default();
+        let plugin = |id: &'static str, activation: u64, teardown: u64| {
+            let log = log.clone();
+            PluginEntry::from_fn(id, async move |plugin: Activation| {
+                plugin.scope().defer(async move |_| {
+                    pass(teardown).await;
+                    log.note(id)
+                })?;
+                slept(activation).await.map(drop)
+            })
+        };
+        let test = TestHost::start([plugin("pool", 0, 0)]).await;
+        let mut list = vec![plugin("pool", 0, 0), plugin("user", 5, 5)];
+        if in_teardown {
+            test.rebuild(list.clone()).await;
+            list.pop();
+        }
+        test.rebuild_after(secs(1), list);
+        pass(2).await;
+        test.location().close().await.unwrap();
+        assert_eq!(log.take(), ["user", "pool"]);
+    }
+}

@@ -1,6 +1,8 @@
 //! The held query with the agent loop and real jobs.
 
-use scopetree_host::testing::{ScriptedModel, TestHost};
+use std::sync::atomic::Ordering::SeqCst;
+
+use scopetree_host::testing::{ScriptedModel, TestHost, host_builder};
 use scopetree_host::*;
 use serde_json::json;
 use tokio::time::Instant;
@@ -222,6 +224,54 @@ async fn the_turn_limit_ends_the_query_with_an_error_and_a_new_prompt_resets_it(
         assert_eq!((outcome.abandoned.len(), replies(&session).await), (3, 3 * round));
         assert!(session.live_jobs().is_empty());
     }
+    test.close().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_prompt_or_a_wake_that_comes_while_a_query_stops_gets_its_turn() {
+    for as_wake in [false, true] {
+        let test = TestHost::start(NONE).await;
+        let session = test.agent(echoing(ScriptedModel::new())).await;
+        let query = session.query("go").await.unwrap();
+        session.start_job(JobSpec::new("x"), |scope| slow_to_stop(scope, 5)).await.unwrap();
+        pass(1).await;
+        drop(query);
+        if as_wake {
+            session.schedule(WakeSpec::after(secs(2), "next")).await.unwrap();
+        } else {
+            session.send("next").unwrap();
+        }
+        pass(60).await;
+        let answer = session.messages().await.unwrap().pop().unwrap();
+        assert!(answer.text().unwrap().ends_with("next"), "{answer:?}");
+        test.close().await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_turn_that_is_being_interrupted_does_not_take_a_new_querys_prompt() {
+    let store = Flaky::default();
+    let test = TestHost::start_with(host_builder().store(store.clone()), NONE).await;
+    let session = test.agent(echoing(ScriptedModel::new())).await;
+    ask(&session).await;
+    // The wake's slow write keeps the turn waiting to take its input.
+    store.slow.store(true, SeqCst);
+    let after = |ms| tokio::time::sleep(std::time::Duration::from_millis(ms));
+    let (wake, (), outcome) = tokio::join!(
+        session.schedule(WakeSpec::after(secs(9999), "later")),
+        async {
+            after(100).await;
+            session.send("one").unwrap();
+            after(100).await;
+            session.interrupt().await;
+        },
+        async {
+            after(300).await;
+            tokio::time::timeout(secs(999), session.query("two").await.unwrap().outcome()).await
+        },
+    );
+    wake.unwrap();
+    assert_eq!(outcome.expect("the query ends").text, "heard: one\n\ntwo");
     test.close().await;
 }
 

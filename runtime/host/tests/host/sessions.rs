@@ -198,6 +198,39 @@ async fn a_window_bounds_what_the_model_sees_but_not_the_store() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_session_is_not_resumed_while_its_old_location_still_closes_it() {
+    let test = TestHost::start(NONE).await;
+    let spec = JobSpec::new("x");
+    test.session().start_job(spec, |scope| slow_to_stop(scope, 5)).await.unwrap();
+    pass(1).await;
+    let resume = async {
+        pass(1).await;
+        let location = test.host().location(test.location().cwd()).unwrap();
+        location.resume(test.session().id(), SessionOptions::new()).await.unwrap()
+    };
+    let (closed, resumed) = tokio::join!(test.location().close(), resume);
+    closed.unwrap();
+    assert_eq!(states(&resumed).await, [JobState::Stopped]);
+    let record = test.host().store().session(resumed.id()).await.unwrap().unwrap();
+    assert_eq!(record.owner.as_ref(), Some(test.host().id()));
+    test.close().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_wake_that_is_being_stored_when_its_session_is_reaped_still_fires() {
+    let store = Flaky::default();
+    let test = TestHost::start_with(host_builder().store(store.clone()), NONE).await;
+    let options = agent(echoing(ScriptedModel::new())).idle_limit(secs(1) / 2);
+    let session = test.location().open(options).await.unwrap();
+    store.slow.store(true, std::sync::atomic::Ordering::SeqCst);
+    // The caller may hear that it was cut off, but the wake is stored all the same.
+    let _ = session.schedule(WakeSpec::after(secs(30), "ring")).await;
+    pass(60).await;
+    assert_eq!(test.host().store().messages(session.id(), 0).await.unwrap().len(), 2);
+    test.close().await;
+}
+
+#[tokio::test(start_paused = true)]
 async fn resuming_outwaits_a_host_that_only_looks_at_the_session() {
     let store = MemoryStore::new();
     let test = TestHost::start_with(host_builder().store(store.clone()), NONE).await;

@@ -93,6 +93,12 @@ pub(crate) async fn slept(seconds: u64) -> anyhow::Result<String> {
     Ok(format!("slept {seconds}"))
 }
 
+/// A job's body that runs until it is stopped, and then takes `seconds` to clean up.
+pub(crate) async fn slow_to_stop(scope: scopetree::Scope, seconds: u64) -> anyhow::Result<String> {
+    scope.defer(async move |_| slept(seconds).await.map(drop))?;
+    std::future::pending().await
+}
+
 pub(crate) fn idle(id: &str) -> PluginEntry {
     PluginEntry::from_fn(id, async |_| Ok(()))
 }
@@ -174,6 +180,16 @@ pub(crate) struct Flaky {
     pub(crate) down: Arc<AtomicBool>,
     pub(crate) loses_replies: Arc<AtomicBool>,
     pub(crate) slow: Arc<AtomicBool>,
+}
+
+impl Flaky {
+    /// Ends `host` as a crash would, with no further write, and returns the next host's store.
+    pub(crate) async fn crash(&self, host: &Host) -> Self {
+        self.down.store(true, Ordering::SeqCst);
+        let _ = host.close().await;
+        self.leave(host.id()).await.unwrap();
+        Self { store: self.store.clone(), ..Self::default() }
+    }
 }
 
 #[async_trait]

@@ -1,0 +1,85 @@
+//! What the next host makes of a crashed one's jobs.
+
+use std::sync::atomic::Ordering::SeqCst;
+
+use scopetree_host::testing::{ScriptedModel, host_builder};
+use scopetree_host::*;
+use serde_json::json;
+
+use crate::support::*;
+
+/// A host that can crash and start again on the same records.
+struct Machine {
+    store: Flaky,
+    host: Host,
+    location: Location,
+}
+
+impl Machine {
+    async fn start(store: Flaky) -> Self {
+        let host = host_builder().store(store.clone()).build().await.unwrap();
+        let location = host.location(".").unwrap();
+        location.activate([work()]).await.unwrap();
+        Self { store, host, location }
+    }
+
+    async fn restart(self) -> Self {
+        Self::start(self.store.crash(&self.host).await).await
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_lost_job_is_announced_once_and_no_restart_starts_a_turn() {
+    let mut machine = Machine::start(Flaky::default()).await;
+    let mut session = machine.location.open(agent(one_job(300))).await.unwrap();
+    session.send("go").unwrap();
+    for _ in 0..2 {
+        pass(5).await;
+        machine = machine.restart().await;
+        session = machine.location.resume(session.id(), agent(one_job(300))).await.unwrap();
+    }
+    pass(999).await;
+    assert_eq!((states(&session).await, replies(&session).await), (vec![JobState::Lost], 2));
+    assert_eq!(notices(&ask(&session).await.0)[0].status.state, JobState::Lost);
+    assert_eq!(announced(&session).await.len(), 1);
+    machine.host.close().await.unwrap();
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_subagent_resumes_under_the_same_job_three_times() {
+    let child = ScriptedModel::new().slow_reply(secs(500), ModelReply::text("found it"));
+    let parent = ScriptedModel::new().call("delegate", json!({ "prompt": "child" })).say("early");
+    let options = agent(echoing(parent).on_prompt("child", child));
+    for (crashes, state) in [(3, JobState::Completed), (4, JobState::Lost)] {
+        let mut machine = Machine::start(Flaky::default()).await;
+        let mut session = machine.location.open(options.clone()).await.unwrap();
+        session.send("go").unwrap();
+        for _ in 0..crashes {
+            pass(5).await;
+            machine = machine.restart().await;
+            session = machine.location.resume(session.id(), options.clone()).await.unwrap();
+        }
+        let outcome = session.query("").await.unwrap().outcome().await;
+        assert_eq!(outcome.text.contains("found it"), state == JobState::Completed, "{outcome:?}");
+        assert_eq!((states(&session).await, announced(&session).await.len()), (vec![state], 1));
+        machine.host.close().await.unwrap();
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_resume_does_not_get_the_session_that_is_only_being_settled() {
+    let machine = Machine::start(Flaky::default()).await;
+    let session = machine.location.open(agent(one_job(300))).await.unwrap();
+    session.send("go").unwrap();
+    pass(5).await;
+    let machine = machine.restart().await;
+    machine.store.slow.store(true, SeqCst);
+    let resume = async {
+        tokio::time::sleep(secs(1) / 2).await;
+        machine.location.resume(session.id(), agent(one_job(300))).await.unwrap()
+    };
+    let (settled, resumed) = tokio::join!(machine.location.settle_abandoned_jobs(), resume);
+    settled.unwrap();
+    assert!(ask(&resumed).await.1.text.contains("lost"));
+    machine.host.close().await.unwrap();
+}
