@@ -1,4 +1,4 @@
-//! The four calls that remote jobs make to Temporal. Each is tried once; callers decide on retries.
+//! The calls that remote jobs make to Temporal. Each is tried once; callers decide on retries.
 
 use std::error::Error as _;
 use std::time::Duration;
@@ -7,7 +7,7 @@ use scopetree_host::Error;
 use temporalio_client::errors::ClientConnectError;
 use temporalio_client::grpc::WorkflowService;
 use temporalio_client::tonic::{Code, ConnectError, IntoRequest, Status};
-use temporalio_client::{Connection, ConnectionOptions, RetryOptions};
+use temporalio_client::{Connection, ConnectionOptions};
 use temporalio_common::protos::temporal::api::activity::v1::ActivityExecutionOutcome;
 use temporalio_common::protos::temporal::api::activity::v1::activity_execution_outcome::Value;
 use temporalio_common::protos::temporal::api::common::v1 as common;
@@ -67,7 +67,7 @@ pub(crate) enum Outcome {
     Withdrawn,
     /// No worker took it in time.
     Unclaimed,
-    /// The worker could not take it on.
+    /// It failed without a report, as it does on a worker of another kind.
     Rejected(String),
     Lost(String),
 }
@@ -82,25 +82,26 @@ pub(crate) struct Description {
 impl Client {
     pub(crate) fn new(server: &Server, identity: &str) -> Result<Self, Error> {
         Ok(Self {
-            options: server.options(identity, RetryOptions::no_retries())?,
+            options: server.options(identity)?,
             connection: OnceCell::new(),
             namespace: server.namespace.clone(),
             place: server.place(),
         })
     }
 
-    async fn connection(&self) -> Result<Connection, Fault> {
+    pub(crate) async fn connection(&self) -> Result<Connection, Fault> {
         let connection = self.connection.get_or_try_init(|| connect(self.options.clone()));
         connection.await.cloned()
     }
 
+    pub(crate) async fn find_namespace(&self) -> Result<(), Fault> {
+        let namespace = self.namespace.clone();
+        let request = service::DescribeNamespaceRequest { namespace, ..Default::default() };
+        bounded(self.connection().await?.describe_namespace(request.into_request())).await.map(drop)
+    }
+
     /// Starting an id again, running or ended, starts nothing.
     pub(crate) async fn start(&self, id: &str, job: &Submission) -> Result<(), Fault> {
-        let input = common::Payload {
-            metadata: [("encoding".to_owned(), b"json/plain".to_vec())].into(),
-            data: job.input.clone(),
-            ..Default::default()
-        };
         let request = service::StartActivityExecutionRequest {
             namespace: self.namespace.clone(),
             identity: self.options.identity.clone(),
@@ -112,7 +113,7 @@ impl Client {
             start_to_close_timeout: job.run_timeout.min(LONGEST).try_into().ok(),
             heartbeat_timeout: job.heartbeat_timeout.min(LONGEST).try_into().ok(),
             retry_policy: Some(common::RetryPolicy { maximum_attempts: 1, ..Default::default() }),
-            input: Some(common::Payloads { payloads: vec![input] }),
+            input: Some(payloads(job.input.clone())),
             id_reuse_policy: enums::ActivityIdReusePolicy::RejectDuplicate.into(),
             id_conflict_policy: enums::ActivityIdConflictPolicy::UseExisting.into(),
             ..Default::default()
@@ -181,9 +182,35 @@ impl Client {
         };
         bounded(cancelled).await
     }
+
+    /// Reports on a job that a worker runs, and says whether it is to be stopped.
+    pub(crate) async fn heartbeat(&self, token: &[u8], report: &Report) -> Result<bool, Fault> {
+        let request = service::RecordActivityTaskHeartbeatRequest {
+            namespace: self.namespace.clone(),
+            identity: self.options.identity.clone(),
+            task_token: token.to_vec(),
+            details: Some(payloads(wire::encode_bytes(report))),
+            ..Default::default()
+        };
+        let mut connection = self.connection().await?;
+        let reply = connection.record_activity_task_heartbeat(request.into_request());
+        Ok(bounded(reply).await?.into_inner().cancel_requested)
+    }
+
+    pub(crate) async fn complete(&self, token: &[u8], report: &Report) -> Result<(), Fault> {
+        let request = service::RespondActivityTaskCompletedRequest {
+            namespace: self.namespace.clone(),
+            identity: self.options.identity.clone(),
+            task_token: token.to_vec(),
+            result: Some(payloads(wire::encode_bytes(report))),
+            ..Default::default()
+        };
+        let mut connection = self.connection().await?;
+        bounded(connection.respond_activity_task_completed(request.into_request())).await.map(drop)
+    }
 }
 
-pub(crate) async fn connect(options: ConnectionOptions) -> Result<Connection, Fault> {
+async fn connect(options: ConnectionOptions) -> Result<Connection, Fault> {
     let message = match tokio::time::timeout(CALL_TIMEOUT, Connection::connect(options)).await {
         Ok(Ok(connection)) => return Ok(connection),
         Ok(Err(ClientConnectError::SystemInfoCallError(status))) => match Fault::from(status) {
@@ -218,6 +245,12 @@ impl From<Status> for Fault {
         let message = causes().last().map_or_else(|| status.message().into(), ToString::to_string);
         Self { kind, message }
     }
+}
+
+fn payloads(json: Vec<u8>) -> common::Payloads {
+    let metadata = [("encoding".to_owned(), b"json/plain".to_vec())].into();
+    let payload = common::Payload { metadata, data: json, ..Default::default() };
+    common::Payloads { payloads: vec![payload] }
 }
 
 fn report(payloads: &common::Payloads) -> anyhow::Result<Report> {

@@ -97,11 +97,7 @@ impl Server {
         format!("Temporal at {} (namespace {:?})", self.url, self.namespace)
     }
 
-    pub(crate) fn options(
-        &self,
-        identity: &str,
-        retries: RetryOptions,
-    ) -> Result<ConnectionOptions, Error> {
+    pub(crate) fn options(&self, identity: &str) -> Result<ConnectionOptions, Error> {
         if self.namespace.is_empty() {
             return Err(Error::invalid("the Temporal namespace is empty"));
         }
@@ -113,7 +109,7 @@ impl Server {
             .connect_timeout(CONNECT_TIMEOUT)
             // It would run a task that no scope owns.
             .dns_load_balancing(None)
-            .retry_options(retries)
+            .retry_options(RetryOptions::no_retries())
             .build())
     }
 
@@ -200,7 +196,7 @@ mod tests {
 
     // Options are only built here. Nothing connects.
     fn options(server: Server) -> Result<ConnectionOptions, String> {
-        server.options("test", RetryOptions::no_retries()).map_err(|error| error.to_string())
+        server.options("test").map_err(|error| error.to_string())
     }
 
     fn keyed(url: &str) -> Server {

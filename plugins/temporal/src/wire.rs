@@ -66,6 +66,10 @@ pub(crate) fn encode(message: &impl Serialize) -> Value {
     value
 }
 
+pub(crate) fn encode_bytes(message: &impl Serialize) -> Vec<u8> {
+    encode(message).to_string().into_bytes()
+}
+
 pub(crate) fn decode<T: DeserializeOwned>(value: Value) -> anyhow::Result<T> {
     let version = value["version"].as_u64().context("it has no format version")?;
     ensure!(

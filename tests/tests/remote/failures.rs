@@ -53,7 +53,7 @@ async fn a_server_restart_loses_neither_a_running_job_nor_one_that_ends_meanwhil
 #[ignore = "needs the Temporal CLI"]
 async fn a_server_that_stays_away_ends_the_job_on_both_sides() {
     let mut fleet = Fleet::start().await;
-    let host = host(fleet.plugin().heartbeat_timeout(5 * SECOND).outage_timeout(SECOND)).await;
+    let host = host(fleet.plugin().heartbeat_timeout(8 * SECOND).outage_timeout(SECOND)).await;
     submit(&host, TREE).await;
     fleet.lines("started", 1).await;
     fleet.kill_server().await;

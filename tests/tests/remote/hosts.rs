@@ -110,7 +110,7 @@ async fn a_timeout_holds_although_the_host_has_died() {
     let script = script(TREE, ", timeout = '5s'");
     let mut run = agent.run_script(&script, &ALLOW);
     let session = run.until("started").await["session"].as_str().unwrap().to_owned();
-    run.until("tool_result").await;
+    run.until("held").await;
     run.signal(Signal::KILL);
     run.exit_code().await;
     fleet.lines("started", 1).await;

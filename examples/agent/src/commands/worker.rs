@@ -109,6 +109,7 @@ impl WorkerArgs {
         let worker = with(worker, self.max_jobs, Worker::max_jobs);
         let worker = with(worker, self.heartbeat, Worker::heartbeat);
         let worker = with(worker, self.name, Worker::name);
+        let worker = with(worker, scopetree_llm::KEY_VARIABLES.iter().copied(), Worker::hide_env);
         let worker = with(worker, self.hide_env, Worker::hide_env);
         with(worker, self.pass_env, Worker::pass_env)
     }

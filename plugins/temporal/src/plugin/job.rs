@@ -157,7 +157,7 @@ impl RemoteJob {
                 (Ending::failed(why), Vec::new())
             }
             Outcome::Rejected(why) => (
-                Ending::failed(format!("a worker on queue {queue:?} refused it: {why}")),
+                Ending::failed(format!("Temporal failed it on queue {queue:?}: {why}")),
                 Vec::new(),
             ),
             Outcome::Lost(why) => {

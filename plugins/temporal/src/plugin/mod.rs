@@ -155,7 +155,7 @@ impl Temporal {
             env: arguments.env.clone().unwrap_or_default(),
             limit_ms: wire::millis(limit),
         };
-        let input = wire::encode(&request).to_string().into_bytes();
+        let input = wire::encode_bytes(&request);
         if input.len() > MAX_REQUEST {
             let size = input.len();
             let message = format!("a remote command and its env may take 1 MiB, not {size} bytes");

@@ -72,7 +72,7 @@ impl Mirror {
     /// Keeps the last report in `dir`, since Temporal forgets it. Nothing changes after this.
     pub(super) fn seal(&self, dir: &Path) {
         self.state.send_modify(|state| state.sealed = true);
-        let (path, text) = (dir.join(SAVED), self.look(wire::encode).to_string());
+        let (path, text) = (dir.join(SAVED), self.look(wire::encode_bytes));
         if let Err(error) = std::fs::write(&path, text) {
             tracing::warn!("cannot keep a remote job's output in {}: {error}", path.display());
         }

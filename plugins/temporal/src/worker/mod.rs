@@ -1,6 +1,7 @@
 //! The other machine's side: takes jobs from a queue and runs them.
 
 mod activity;
+mod run;
 
 use std::num::NonZero;
 use std::path::PathBuf;
@@ -10,10 +11,7 @@ use std::time::Duration;
 use anyhow::{Context, anyhow};
 use scopetree::Scope;
 use scopetree_host::{Error, ErrorCode};
-use temporalio_client::grpc::WorkflowService;
-use temporalio_client::tonic::IntoRequest;
-use temporalio_client::{ClientOptions, Connection, RetryOptions};
-use temporalio_common::protos::temporal::api::workflowservice::v1::DescribeNamespaceRequest;
+use temporalio_client::{ClientOptions, Connection};
 use temporalio_common::worker::WorkerDeploymentOptions;
 use temporalio_sdk::runtime::RuntimeOptions;
 use temporalio_sdk::runtime::worker_tuner::{FixedSizeSlotSupplier, TunerHolder};
@@ -22,13 +20,12 @@ use tokio::runtime::Handle;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
-use self::activity::Executor;
-use crate::client::{self, Client, Fault};
+use self::run::Executor;
+use crate::client::{Client, Fault};
 use crate::{Server, wire};
 
 /// How long a closing worker has to stop its jobs and tell the server.
 const CLOSE_PATIENCE: Duration = Duration::from_secs(10);
-const START_PATIENCE: Duration = Duration::from_secs(10);
 
 /// Runs the commands sent to one queue, each as a supervised process tree.
 ///
@@ -108,7 +105,8 @@ impl Worker {
     /// run and reports them as failed.
     pub async fn start(mut self, scope: &Scope) -> Result<RunningWorker, Error> {
         self.check()?;
-        let (client, connection) = (Client::new(&self.server, &self.name)?, self.connect().await?);
+        let client = Client::new(&self.server, &self.name)?;
+        let connection = connect(&client).await?;
         let scope = scope.child(format!("worker {}", self.queue));
         let (ended, on_ended) = watch::channel(None);
         let running = RunningWorker { draining: CancellationToken::new(), ended: on_ended };
@@ -155,26 +153,14 @@ impl Worker {
         })?;
         Ok(())
     }
+}
 
-    async fn connect(&self) -> Result<Connection, Error> {
-        // By default the SDK drops a result after 10 s without a server.
-        let patient = RetryOptions::builder()
-            .max_retries(0)
-            .max_interval(Duration::from_secs(1))
-            .max_elapsed_time(Some(Duration::from_secs(3600)));
-        let options = self.server.options(&self.name, patient.build())?;
-        let failed = |cause: String| {
-            Error::new(ErrorCode::Failed, format!("cannot use {}: {cause}", self.server.place()))
-        };
-        let mut connection = client::connect(options).await.map_err(|e| failed(e.message))?;
-        let namespace = self.server.namespace.clone();
-        let request = DescribeNamespaceRequest { namespace, ..Default::default() }.into_request();
-        tokio::time::timeout(START_PATIENCE, connection.describe_namespace(request))
-            .await
-            .map_err(|_| failed(format!("no answer in {START_PATIENCE:?}")))?
-            .map_err(|status| failed(Fault::from(status).message))?;
-        Ok(connection)
-    }
+async fn connect(client: &Client) -> Result<Connection, Error> {
+    let failed = |fault: Fault| {
+        Error::new(ErrorCode::Failed, format!("cannot use {}: {}", client.place, fault.message))
+    };
+    client.find_namespace().await.map_err(failed)?;
+    client.connection().await.map_err(failed)
 }
 
 async fn serve(
@@ -183,7 +169,7 @@ async fn serve(
     draining: CancellationToken,
 ) -> anyhow::Result<()> {
     let executor = Arc::new(executor);
-    let Worker { server, queue, max_jobs, heartbeat, .. } = &executor.worker;
+    let Worker { server, queue, max_jobs, .. } = &executor.worker;
     let slots = || FixedSizeSlotSupplier::new(*max_jobs);
     let tuner = TunerHolder::builder()
         .activity_task_slot_supplier(slots())
@@ -194,8 +180,6 @@ async fn serve(
         .register_activity::<activity::Shell>(executor.clone())
         .tuner(tuner.build())
         .max_cached_workflows(0)
-        // Shorter than the jobs' own interval, so that no heartbeat is held back.
-        .max_heartbeat_throttle_interval(*heartbeat / 2)
         // The default hashes the whole executable.
         .deployment_options(WorkerDeploymentOptions::from_build_id(
             concat!("scopetree-", env!("CARGO_PKG_VERSION")).to_owned(),
