@@ -18,7 +18,7 @@ use crate::wire::{End, Report};
 
 const RETRY_AFTER: Duration = Duration::from_millis(500);
 /// How often the status of a job that nobody reads is brought up to date.
-const REFRESH_EVERY: Duration = Duration::from_secs(2);
+const REFRESH_EVERY: Duration = Duration::from_secs(5);
 /// For a stop to be confirmed, after its grace. The host's default is longer, and says less.
 const STOP_PATIENCE: Duration = Duration::from_secs(9);
 /// For a call that is worth a try, but not a long wait.
