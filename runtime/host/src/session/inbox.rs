@@ -160,7 +160,8 @@ impl Receipt {
         if self.watches.is_empty() {
             return Ok(());
         }
-        let scope = self.session.work_scope().clone();
+        // It closes after the scope of outside calls, whose last replies are acknowledged too.
+        let scope = self.session.jobs_scope().clone();
         let acknowledged = scope.uninterruptible(async move {
             let (session, heard) = (&self.session, self.unheard());
             if !heard.is_empty() {

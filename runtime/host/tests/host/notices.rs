@@ -173,6 +173,18 @@ async fn a_result_that_is_never_delivered_acknowledges_nothing() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_result_that_is_delivered_while_the_session_closes_is_acknowledged() {
+    let test = TestHost::start([work()]).await;
+    let (_, receipt) =
+        test.session().call_tool("start", json!({ "secs": 1, "foreground": true })).await;
+    test.session().scope().defer(async |_| Ok(receipt.acknowledge().await?)).unwrap();
+    test.session().close().await.unwrap();
+    let resumed = test.location().resume(test.session().id(), SessionOptions::new()).await;
+    assert_eq!(resumed.unwrap().take_notices().0, []);
+    test.close().await;
+}
+
+#[tokio::test(start_paused = true)]
 async fn an_acknowledged_ending_is_not_repeated_by_a_rebuild_or_a_restart() {
     let store = MemoryStore::new();
     let test = TestHost::start_with(host_builder().store(store.clone()), [work()]).await;
