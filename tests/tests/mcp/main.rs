@@ -2,6 +2,7 @@
 #![cfg(target_os = "linux")]
 
 mod calls;
+mod embedded;
 mod endings;
 mod notices;
 mod plugins;

@@ -6,8 +6,8 @@ use serde_json::{Value, json};
 use crate::support::{Setup, is_gone, shell, tool_names, until};
 
 const SHELL: &str = "[[plugin]]\nid = 'shell'\n";
-/// Answers the handshake, lists the tool `poke`, and reads a call to it.
-const UP_TO_A_CALL: &str = r#"
+/// Answers the handshake and lists the tool `poke`.
+pub(crate) const GREETING: &str = r#"
     answer() { read -r line; id=${line#*\"id\":}; echo "{\"jsonrpc\":\"2.0\",\"id\":${id%%,*},\"result\":$1}"; }
     answer '{"protocolVersion":"2025-06-18","capabilities":{"tools":{}},"serverInfo":{"name":"x","version":"1"}}'
     read -r initialized
@@ -53,10 +53,7 @@ fn several_servers_offer_their_tools_results_and_refusals() {
 #[test]
 fn a_server_inherits_no_key_unless_its_entry_passes_it() {
     let setup = Setup::new();
-    setup.configure(&script(
-        &format!("env >env; {UP_TO_A_CALL} cat"),
-        "pass_env = ['OPENAI_API_KEY']",
-    ));
+    setup.configure(&script(&format!("env >env; {GREETING} cat"), "pass_env = ['OPENAI_API_KEY']"));
     let keys =
         ["ANTHROPIC_API_KEY", "OPENAI_API_KEY", "NEXT_YEARS_TOKEN"].map(|key| (key, "dummy"));
     let mut client = McpClient::start(setup.command().envs(keys));
@@ -89,9 +86,8 @@ fn a_cancellation_is_passed_on() {
 #[test]
 fn editing_the_entry_restarts_it_and_leaves_nothing() {
     let setup = Setup::new();
-    let server = format!(
-        "setsid sleep 300 & echo $! >$WHO-child; echo $$ >$WHO; {UP_TO_A_CALL} exec sleep 300"
-    );
+    let server =
+        format!("setsid sleep 300 & echo $! >$WHO-child; echo $$ >$WHO; {GREETING} exec sleep 300");
     setup.configure(&script(&server, "env = { WHO = 'old' }"));
     let mut client = setup.start();
     let old = [setup.pid_in("old"), setup.pid_in("old-child")];
@@ -106,15 +102,18 @@ fn editing_the_entry_restarts_it_and_leaves_nothing() {
 #[test]
 fn a_server_that_does_not_start_is_named_and_later_plugins_run() {
     let hang = "echo $$ >pid; exec sleep 300";
+    let refuse = r#"read -r line; id=${line#*\"id\":}
+        echo '{"jsonrpc":"2.0","id":'${id%%,*}',"error":{"code":-32602,"message":"too old"}}'; cat"#;
     for (entry, expected) in [
         (entry("bad", "no-such-server", json!([]), ""), "cannot start no-such-server"),
         (
             script("echo no token >&2; exit 3", ""),
             r#"(exit status: 3); its stderr ends: "no token""#,
         ),
+        (script(refuse, ""), "too old"),
         (script(hang, "start_timeout = '200ms'"), "did not list its tools within 200ms"),
         (script("exec yes", "start_timeout = '200ms'"), "did not list its tools within 200ms"),
-        (script(&format!("{UP_TO_A_CALL} cat"), "tools = ['pok']"), r#"did you mean "poke"?"#),
+        (script(&format!("{GREETING} cat"), "tools = ['pok']"), r#"did you mean "poke"?"#),
     ] {
         let setup = Setup::new();
         setup.configure(&(entry + SHELL));
@@ -129,7 +128,7 @@ fn a_server_that_does_not_start_is_named_and_later_plugins_run() {
 /// The error of a call to a server that runs `then` once it has read that call.
 fn poke(then: &str, extra: &str) -> (Setup, McpClient, String) {
     let setup = Setup::new();
-    setup.configure(&script(&format!("{UP_TO_A_CALL} read -r call; {then}"), extra));
+    setup.configure(&script(&format!("{GREETING} read -r call; {then}"), extra));
     let mut client = setup.start();
     let message =
         client.call("bad__poke", json!({}))["error"]["message"].as_str().unwrap().to_owned();

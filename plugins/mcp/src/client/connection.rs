@@ -15,7 +15,7 @@ use rmcp::{
         CallToolRequest, CallToolRequestParams, CallToolResult, CancelledNotificationParam,
         ClientCapabilities, ClientConfig, ClientRequest, ProtocolVersion, ServerResult, Tool,
     },
-    service::PeerRequestOptions,
+    service::{ClientInitializeError, PeerRequestOptions},
     transport::async_rw::AsyncRwTransport,
 };
 use scopetree::Scope;
@@ -27,6 +27,7 @@ use crate::{MAX_LINE_BYTES, clip};
 
 /// How long a server gets to exit once its stdin is closed, or to take a cancellation.
 const PATIENCE: Duration = Duration::from_secs(1);
+const EXIT_NEWS: Duration = Duration::from_secs(5);
 const STDERR_TAIL_BYTES: usize = 2048;
 const MAX_PAGES: usize = 64;
 
@@ -62,7 +63,8 @@ impl Connection {
         });
         match tokio::time::timeout(limit, server.greet(scope)).await {
             Ok(Ok((peer, tools))) => Ok((Self { server, peer }, tools)),
-            Ok(Err(error)) => Err(server.broken(&format!("failed to start: {error}")).await.into()),
+            Ok(Err(error)) if is_disconnect(&error) => Err(server.disconnected().await.into()),
+            Ok(Err(error)) => Err(server.error(&format!("failed to start: {error}")).into()),
             Err(_) => Err(server.error(&format!("did not list its tools within {limit:?}")).into()),
         }
     }
@@ -96,7 +98,7 @@ impl Connection {
                 format!("answered with more than {MAX_LINE_BYTES} bytes")
             }
             Err(ServiceError::TransportClosed | ServiceError::TransportSend(_)) => {
-                return Err(self.server.broken("has closed its connection").await);
+                return Err(self.server.disconnected().await);
             }
             Err(error) => format!("failed: {error}"),
         };
@@ -154,20 +156,27 @@ impl ServerProcess {
         Ok((peer, tools))
     }
 
-    /// The error for a broken connection. If the server has exited, that is the better reason.
-    async fn broken(&self, problem: &str) -> Error {
-        match tokio::time::timeout(PATIENCE, self.process.wait()).await {
+    /// The pipes close a moment before the exit is known, and that is the better reason.
+    async fn disconnected(&self) -> Error {
+        match tokio::time::timeout(EXIT_NEWS, self.process.wait()).await {
             Ok(Ok(exit)) => self.error(&format!("has exited ({exit})")),
-            _ => self.error(&clip(problem, 1024)),
+            _ => self.error("has closed its stdin or stdout"),
         }
     }
 
     fn error(&self, problem: &str) -> Error {
-        let mut message = format!("the MCP server {:?} {problem}", self.name);
+        let mut message = format!("the MCP server {:?} {}", self.name, clip(problem, 1024));
         let tail = self.process.output().read_tail(0, STDERR_TAIL_BYTES).unwrap_or_default();
         if !tail.data.trim().is_empty() {
             message += &format!("; its stderr ends: {:?}", tail.data.trim());
         }
         Error::new(ErrorCode::Failed, message)
     }
+}
+
+fn is_disconnect(error: &anyhow::Error) -> bool {
+    use ClientInitializeError::{ConnectionClosed, TransportError};
+    use ServiceError::{TransportClosed, TransportSend};
+    matches!(error.downcast_ref(), Some(ConnectionClosed(_) | TransportError { .. }))
+        || matches!(error.downcast_ref(), Some(TransportClosed | TransportSend(_)))
 }

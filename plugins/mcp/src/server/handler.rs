@@ -142,8 +142,9 @@ impl ServerHandler for Handler {
             Ok((result, receipt)) => (result, Some(receipt)),
             Err(error) => (error.into(), None),
         };
-        // After a cancellation the id may already be another call's.
-        if context.ct.is_cancelled() {
+        // After a cancellation the id may already be another call's, and a client that is leaving
+        // will pass nothing on.
+        if context.ct.is_cancelled() || self.requests.is_closing() {
             return Ok(reply(result, Vec::new()).into());
         }
         let (notices, of_notices) = self.server.session.take_notices();
