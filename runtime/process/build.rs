@@ -35,6 +35,13 @@ fn main() {
     rustc.args(flags.split('\x1f').filter(|flag| !flag.is_empty() && !instruments(flag)));
     rustc.args(["-Copt-level=s", "-Cpanic=abort", "-Cstrip=symbols", "-Ccodegen-units=1"]);
 
+    // Every job pays for loading libgcc_s, so link its unwinder in where the toolchain can.
+    let mut lean = Command::new(rustc.get_program());
+    lean.args(rustc.get_args()).args(["-Clto", "-lstatic:-bundle,+whole-archive=gcc_eh"]);
+    if var("CARGO_CFG_TARGET_ENV") == "gnu" && lean.output().is_ok_and(|lean| lean.status.success())
+    {
+        return;
+    }
     let built = rustc.output().expect("cargo names a compiler that runs");
     if built.status.success() {
         return;

@@ -96,9 +96,8 @@ impl Supervisor {
             Err(error) => return self.report.log_error = code(error),
         };
         // Only a detached process cannot do without: nobody could ever stop it.
-        if !self.spec.temporary
+        if self.spec.detached
             && let Err(error) = self.clients.listen(&self.spec.dir)
-            && self.spec.detached
         {
             return self.report.log_error = code(error);
         }
@@ -112,6 +111,10 @@ impl Supervisor {
                 self.report.leader = leader;
                 let buffer = vec![0; READ_SIZE];
                 self.output = Some(Output { source, capture, buffer, flooded: false });
+                // Done while the leader starts up, and still before anyone hears of it.
+                if !self.spec.detached && !self.spec.temporary {
+                    let _ = self.clients.listen(&self.spec.dir);
+                }
             }
             Err(error) => self.report.launch_error = code(error),
         }
