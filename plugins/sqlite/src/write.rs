@@ -1,4 +1,7 @@
 //! The statements behind each kind of [`Write`]. Running one twice changes nothing more.
+//!
+//! The frequent ones say `OR IGNORE` or `OR FAIL`. Otherwise SQLite copies each page that they touch
+//! in order to undo just that statement, where the writer undoes the whole transaction anyway.
 
 use anyhow::bail;
 use rusqlite::{Connection, Params, params};
@@ -41,16 +44,15 @@ pub(crate) fn apply(db: &Connection, write: &Write) -> anyhow::Result<()> {
         ),
         Write::Append { session, number, message, .. } => run(
             db,
-            "INSERT INTO messages (session, number, record)
-             SELECT id, ?2, ?3 FROM sessions WHERE id = ?1
-             ON CONFLICT (session, number) DO NOTHING",
+            "INSERT OR IGNORE INTO messages (session, number, record)
+             SELECT id, ?2, ?3 FROM sessions WHERE id = ?1",
             (session.as_str(), int(*number), json(message)?),
         ),
         Write::PutJob(job) => put_job(db, job),
         Write::RemoveJob(job) => run(db, "DELETE FROM jobs WHERE id = ?1", [job.as_str()]),
         Write::Acknowledge(job) => run(
             db,
-            "UPDATE jobs SET phase = 'heard' WHERE id = ?1 AND phase = 'unread'",
+            "UPDATE OR FAIL jobs SET phase = 'heard' WHERE id = ?1 AND phase = 'unread'",
             [job.as_str()],
         ),
         Write::PutWake(wake) => run(
@@ -76,23 +78,25 @@ fn put_job(db: &Connection, job: &JobRecord) -> anyhow::Result<usize> {
         true if job.acknowledged => "heard",
         true => "unread",
     };
-    run(
-        db,
-        "INSERT INTO jobs (id, session, phase, keeps_session, ended_ms, file_bytes, record)
-         SELECT ?1, id, ?3, ?4, ?5, ?6, ?7 FROM sessions WHERE id = ?2
-         ON CONFLICT (id) DO UPDATE
-         SET phase = ?3, keeps_session = ?4, ended_ms = ?5, file_bytes = ?6, record = ?7
-         WHERE phase = 'running'",
-        params![
-            job.status.job.as_str(),
-            job.session.as_str(),
-            phase,
-            job.keeps_session(),
-            int(job.started_ms.saturating_add(job.status.duration_ms)),
-            int(job.file_bytes),
-            json(job)?,
-        ],
-    )
+    let values = params![
+        job.status.job.as_str(),
+        job.session.as_str(),
+        phase,
+        job.keeps_session(),
+        int(job.started_ms.saturating_add(job.status.duration_ms)),
+        int(job.file_bytes),
+        json(job)?,
+    ];
+    let replace = "UPDATE OR FAIL jobs
+        SET phase = ?3, keeps_session = ?4, ended_ms = ?5, file_bytes = ?6, record = ?7
+        WHERE id = ?1 AND phase = 'running'";
+    let add = "INSERT OR IGNORE INTO jobs
+        (id, session, phase, keeps_session, ended_ms, file_bytes, record)
+        SELECT ?1, id, ?3, ?4, ?5, ?6, ?7 FROM sessions WHERE id = ?2";
+    match run(db, replace, values)? {
+        0 => run(db, add, values),
+        replaced => Ok(replaced),
+    }
 }
 
 pub(crate) fn claim(

@@ -17,7 +17,7 @@ use crate::open::FORMAT;
 
 /// Further callers wait for room.
 const QUEUED_CHANGES: usize = 4096;
-const CHANGES_IN_A_GROUP: usize = 512;
+const CHANGES_IN_A_GROUP: usize = 1024;
 
 pub(crate) struct Writer {
     connection: Mutex<Connection>,
