@@ -67,6 +67,11 @@ impl Error {
         Self::new(ErrorCode::Closed, format!("{what} is closed"))
     }
 
+    pub(crate) fn unknown_session(id: &crate::SessionId) -> Self {
+        let id = crate::text::shorten(id.as_str(), 64);
+        Self::new(ErrorCode::UnknownSession, format!("there is no session {id:?}"))
+    }
+
     pub(crate) fn limit(what: &str, limit: usize, advice: &str) -> Self {
         Self::new(
             ErrorCode::LimitReached,

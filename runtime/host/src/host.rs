@@ -126,6 +126,16 @@ impl Host {
         if cwd.to_str().is_none() {
             return Err(refuse(&"its path is not valid Unicode, so it cannot be stored"));
         }
+        self.location_at(cwd)
+    }
+
+    /// The location of a stored session, even if its directory has since been deleted or moved.
+    pub async fn location_of(&self, session: &SessionId) -> Result<Location, Error> {
+        let record = self.shared.retry_briefly(|| self.shared.store.session(session)).await?;
+        self.location_at(record.ok_or_else(|| Error::unknown_session(session))?.cwd)
+    }
+
+    fn location_at(&self, cwd: PathBuf) -> Result<Location, Error> {
         let mut locations = lock(&self.shared.locations);
         if let Some(location) = locations.get(&cwd).filter(|location| !location.is_closing()) {
             return Ok(location.clone());

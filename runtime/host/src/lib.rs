@@ -53,6 +53,7 @@ mod monitor;
 mod plugin;
 mod query;
 mod session;
+mod snapshot;
 pub mod store;
 #[cfg(feature = "testing")]
 pub mod testing;
@@ -88,6 +89,7 @@ pub use query::{Ceiling, HoldInfo, Query, QueryOptions};
 pub use session::{
     Approval, ApprovalRequest, Cursor, Events, Receipt, Session, SessionOptions, SubagentSpec,
 };
+pub use snapshot::{HostSnapshot, LocationSnapshot, SessionSnapshot};
 pub use text::nearest;
 pub use tool::{Decision, NoArguments, Reply, Tool, ToolCall, ToolResult, ToolSpec};
 pub use wake::{Wake, WakeSpec};

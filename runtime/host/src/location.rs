@@ -12,7 +12,7 @@ use crate::session::Origin;
 use crate::store::{JobFilter, JobQuery, JobRecord};
 use crate::text::shorten;
 use crate::{Error, ErrorCode, Event, Job, Output, PluginEntry, PluginInfo, Rebuild, Runner};
-use crate::{Session, SessionId, SessionOptions, ToolSpec};
+use crate::{JobStatus, Session, SessionId, SessionOptions, ToolSpec};
 
 /// One working directory's plugins and sessions. Nothing that happens in one touches another.
 #[derive(Clone)]
@@ -169,17 +169,18 @@ impl Location {
     /// Brings the record of this location's abandoned jobs up to date, without running a turn.
     ///
     /// A job whose host is gone becomes `lost`; a detached one that has ended gets its true exit.
-    /// Their notices wait for their sessions to be resumed.
-    pub async fn settle_abandoned_jobs(&self) -> Result<(), Error> {
+    /// Their notices wait for their sessions to be resumed. Returns the detached jobs that still run.
+    pub async fn settle_abandoned_jobs(&self) -> Result<Vec<JobStatus>, Error> {
+        let mut alive = Vec::new();
         let (host, running) = (self.host(), JobQuery::new(JobFilter::Running));
         let jobs = host.retry_briefly(|| host.store.jobs(&running)).await?;
         for id in jobs.into_iter().map(|job| job.session).collect::<HashSet<_>>() {
             let record = host.retry_briefly(|| host.store.session(&id)).await?;
             if record.is_some_and(|record| record.owner.is_none() && record.cwd == self.cwd()) {
-                self.settle(id).await?;
+                alive.extend(self.settle(id).await?);
             }
         }
-        Ok(())
+        Ok(alive)
     }
 
     /// Any session's job: the live one if it runs here, or else as it is stored, to be read only.
@@ -199,7 +200,7 @@ impl Location {
         self.0.scope.close_within(self.host().deadlines.close).await
     }
 
-    async fn settle(&self, id: SessionId) -> Result<(), Error> {
+    async fn settle(&self, id: SessionId) -> Result<Vec<JobStatus>, Error> {
         let _turn = self.turn_to_open(&id).await;
         match Session::open(
             self,
@@ -210,9 +211,12 @@ impl Location {
         .await
         {
             Ok(session) => {
-                session.close().await.map_err(|error| Error::new(ErrorCode::Failed, error))
+                let mut alive: Vec<_> = session.live_jobs().iter().map(Job::status).collect();
+                alive.retain(|status| !status.state.has_ended());
+                session.close().await.map_err(|error| Error::new(ErrorCode::Failed, error))?;
+                Ok(alive)
             }
-            Err(error) if error.code() == ErrorCode::Busy => Ok(()),
+            Err(error) if error.code() == ErrorCode::Busy => Ok(Vec::new()),
             Err(error) => Err(error),
         }
     }

@@ -94,7 +94,7 @@ impl Inbox {
         self.notices.push_back(Pending { job, loud });
     }
 
-    pub(super) fn jobs(&self) -> impl ExactSizeIterator<Item = &Job> {
+    pub(crate) fn jobs(&self) -> impl ExactSizeIterator<Item = &Job> {
         self.notices.iter().map(|notice| &notice.job)
     }
 

@@ -135,10 +135,7 @@ impl Session {
                     format!("session {id} is open in another host, {other}"),
                 ));
             }
-            Claim::Unknown => {
-                let message = format!("there is no session {:?}", shorten(id.as_str(), 64));
-                return Err(Error::new(ErrorCode::UnknownSession, message));
-            }
+            Claim::Unknown => return Err(Error::unknown_session(id)),
         };
         *self.0.length.lock().await = record.messages;
         let wakes = host.retry_briefly(|| host.store.wakes(id)).await?;

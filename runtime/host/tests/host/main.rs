@@ -3,6 +3,7 @@
 mod calls;
 mod foreign;
 mod hold;
+mod inspection;
 mod jobs;
 mod notices;
 mod plugins;

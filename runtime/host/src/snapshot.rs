@@ -1,0 +1,115 @@
+//! What a host is doing, as data that can be sent to another process.
+
+use std::path::PathBuf;
+
+use scopetree::{NodeKind, NodeState, Snapshot};
+use serde::{Deserialize, Serialize};
+
+use crate::{HoldInfo, Host, HostId, JobStatus, Location, PluginInfo, Session, SessionId};
+
+/// A copy of a host's live state, from [`Host::snapshot`].
+///
+/// In its serialised form, fields are only ever added.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct HostSnapshot {
+    /// The host.
+    pub host: HostId,
+    /// Its open locations, by path.
+    pub locations: Vec<LocationSnapshot>,
+    /// Every scope and fiber under it, with ages. Those of processes are among them.
+    pub tree: Snapshot,
+}
+
+/// One location in a [`HostSnapshot`].
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct LocationSnapshot {
+    /// Its working directory.
+    pub cwd: PathBuf,
+    /// Its listed plugins, in order.
+    pub plugins: Vec<PluginInfo>,
+    /// Its open sessions, by id, with the subagents last.
+    pub sessions: Vec<SessionSnapshot>,
+}
+
+/// One session in a [`HostSnapshot`].
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct SessionSnapshot {
+    /// The session.
+    pub session: SessionId,
+    /// The session whose subagent this is.
+    pub parent: Option<SessionId>,
+    /// Whether a turn is running.
+    pub in_turn: bool,
+    /// Whether it is closing, which waits for its running jobs.
+    pub closing: bool,
+    /// Endings that its agent has yet to hear of.
+    pub unread_notices: usize,
+    /// What holds its query's answer, if one is held.
+    pub hold: Option<HoldInfo>,
+    /// Its jobs that run, or have left something behind.
+    pub jobs: Vec<JobStatus>,
+}
+
+impl Host {
+    /// Copies what the host is doing. It never waits, so it also works during a close that hangs.
+    ///
+    /// The parts are read one after another while the host runs on.
+    pub fn snapshot(&self) -> HostSnapshot {
+        let mut locations: Vec<_> = self.locations().iter().map(location).collect();
+        locations.sort_by(|a, b| a.cwd.cmp(&b.cwd));
+        HostSnapshot { host: self.id().clone(), locations, tree: self.scope().snapshot() }
+    }
+}
+
+impl HostSnapshot {
+    /// The sessions of all its locations.
+    pub fn sessions(&self) -> impl Iterator<Item = &SessionSnapshot> {
+        self.locations.iter().flat_map(|location| &location.sessions)
+    }
+
+    /// The live jobs of all its sessions.
+    pub fn jobs(&self) -> impl Iterator<Item = &JobStatus> {
+        self.sessions().flat_map(|session| &session.jobs)
+    }
+
+    /// What closes are waiting for, with the path of each: the innermost nodes that are closing.
+    pub fn blockers(&self) -> Vec<(Vec<String>, Snapshot)> {
+        let is_closing = |node: &Snapshot| {
+            node.state() == NodeState::Closing || node.kind() == NodeKind::Finalizer
+        };
+        let (mut path, mut blockers) = (Vec::new(), Vec::new());
+        for node in self.tree.iter() {
+            path.truncate(node.depth());
+            path.push(node.name().to_owned());
+            if is_closing(&node) && !node.iter().skip(1).any(|inner| is_closing(&inner)) {
+                blockers.push((path.clone(), node));
+            }
+        }
+        blockers
+    }
+}
+
+fn location(location: &Location) -> LocationSnapshot {
+    let mut sessions = location.sessions();
+    sessions.sort_by(|a, b| (a.parent(), a.id()).cmp(&(b.parent(), b.id())));
+    LocationSnapshot {
+        cwd: location.cwd().to_owned(),
+        plugins: location.plugins(),
+        sessions: sessions.iter().map(session).collect(),
+    }
+}
+
+fn session(session: &Session) -> SessionSnapshot {
+    SessionSnapshot {
+        session: session.id().clone(),
+        parent: session.parent().cloned(),
+        in_turn: session.is_in_turn(),
+        closing: session.is_closing(),
+        unread_notices: session.state().read(|state| state.inbox.jobs().len()),
+        hold: session.hold(),
+        jobs: session.live_jobs().iter().map(|job| job.status()).collect(),
+    }
+}
