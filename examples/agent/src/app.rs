@@ -44,7 +44,10 @@ impl App {
     async fn start(context: &Context, setup: Setup) -> Result<Self, Failure> {
         let file = ConfigFile::find(context.common.config.as_deref(), setup.allow)?;
         let (text, config) = file.load().await?;
+        // Older than the host, so that it still answers while the host closes.
+        let control = context.scope.child("control");
         let host = context.open_host(&config.settings.store).await?;
+        crate::control::serve(&control, host.clone(), &context.state_dir()?);
         let cwd = match (&context.common.cwd, &setup.resume) {
             (Some(cwd), _) => cwd.clone(),
             (None, Some(session)) => directory_of(context, &host, session).await?,

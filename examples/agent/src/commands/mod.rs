@@ -1,7 +1,9 @@
 //! One module per subcommand.
 
+mod jobs;
 mod mcp;
 mod run;
+mod tree;
 pub(crate) mod worker;
 
 use clap::Subcommand;
@@ -17,6 +19,10 @@ pub(crate) enum Command {
     Mcp(mcp::McpArgs),
     /// Run the shell jobs that agents send to a Temporal queue
     Worker(Box<worker::WorkerArgs>),
+    /// List the jobs in the state directory, live and past, or read or stop one
+    Jobs(jobs::JobsArgs),
+    /// Show what each running host is doing, and what holds its queries
+    Tree(tree::TreeArgs),
 }
 
 impl Command {
@@ -25,6 +31,8 @@ impl Command {
             Self::Run(args) => run::run(*args, context).await,
             Self::Mcp(args) => mcp::run(args, context).await,
             Self::Worker(args) => worker::run(*args, context).await,
+            Self::Jobs(args) => jobs::run(args, context).await,
+            Self::Tree(args) => tree::run(args, context).await,
         }
     }
 }

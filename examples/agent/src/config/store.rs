@@ -22,6 +22,18 @@ pub(crate) struct StoreSettings {
 }
 
 impl StoreSettings {
+    /// For a command that does not read the config, and so must not prune by the defaults.
+    pub(crate) fn keep_all() -> Self {
+        Self {
+            keep_for: Some(Flag(Duration::MAX)),
+            keep_jobs: Some(usize::MAX),
+            keep_sessions: Some(usize::MAX),
+            max_log_mib: Some(u32::MAX),
+            max_database_mib: Some(u32::MAX),
+            ..Self::default()
+        }
+    }
+
     pub(crate) fn options(&self) -> SqliteOptions {
         let options = SqliteOptions::new().durability(self.durability);
         match self.max_database_mib {

@@ -1,0 +1,89 @@
+//! The side of whoever asks.
+
+use std::io::ErrorKind;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow};
+use futures::StreamExt;
+use scopetree_host::{HostId, HostSnapshot, JobId};
+use serde::de::DeserializeOwned;
+use tokio::time::timeout;
+
+use super::protocol::{self, REPLY_BYTES, Reply, Request, Stopped};
+use super::socket::{Directory, Stream};
+use crate::text::brief;
+
+const HOSTS_AT_ONCE: usize = 128;
+/// How long a stop may take beyond its grace period. The host's own deadline is shorter.
+const STOP_PATIENCE: Duration = Duration::from_secs(30);
+
+/// The running hosts of one state directory.
+pub(crate) struct Client(Option<Directory>);
+
+/// A host that is alive, and what it says of itself.
+pub(crate) struct Sighting {
+    pub(crate) host: HostId,
+    pub(crate) pid: Option<i32>,
+    pub(crate) snapshot: anyhow::Result<HostSnapshot>,
+}
+
+impl Client {
+    pub(crate) fn new(state: &Path) -> anyhow::Result<Self> {
+        let path = super::directory(state);
+        match Directory::open(&path) {
+            Ok(directory) => Ok(Self(Some(directory))),
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(Self(None)),
+            Err(error) => Err(error).with_context(|| format!("cannot open {}", path.display())),
+        }
+    }
+
+    /// Asks all hosts at once, and gives each `patience` to answer. They come by process id.
+    pub(crate) async fn look(&self, patience: Duration) -> anyhow::Result<Vec<Sighting>> {
+        let Some(directory) = &self.0 else { return Ok(Vec::new()) };
+        let mut hosts = directory.hosts().context("cannot list the control sockets")?;
+        hosts.sort();
+        let look = async |host: HostId| {
+            let (pid, snapshot) = match directory.connect(&host).await.transpose()? {
+                Ok((stream, pid)) => (pid, ask(stream, Request::Snapshot, patience).await),
+                Err(error) => (None, Err(error.into())),
+            };
+            Some(Sighting { host, pid, snapshot })
+        };
+        let all = futures::stream::iter(hosts).map(look).buffered(HOSTS_AT_ONCE);
+        let mut seen: Vec<_> = all.filter_map(std::future::ready).collect().await;
+        seen.sort_by_key(|sighting| sighting.pid);
+        Ok(seen)
+    }
+
+    /// Has `host` stop one of its jobs. `None` if it has no socket.
+    pub(crate) async fn stop(
+        &self,
+        host: &HostId,
+        job: &JobId,
+        grace: Duration,
+    ) -> anyhow::Result<Option<Stopped>> {
+        let Some(directory) = &self.0 else { return Ok(None) };
+        let Some((stream, _)) = directory.connect(host).await? else { return Ok(None) };
+        let grace_ms = grace.as_millis().try_into().unwrap_or(u64::MAX);
+        let request = Request::Stop { job: job.clone(), grace_ms };
+        ask(stream, request, grace.saturating_add(STOP_PATIENCE)).await.map(Some)
+    }
+}
+
+async fn ask<T: DeserializeOwned>(
+    mut stream: Stream,
+    request: Request,
+    patience: Duration,
+) -> anyhow::Result<T> {
+    let exchange = async {
+        protocol::send(&mut stream, request).await?;
+        protocol::receive(&mut stream, REPLY_BYTES).await
+    };
+    match timeout(patience, exchange).await {
+        Ok(Ok(Reply::Ok(answer))) => Ok(answer),
+        Ok(Ok(Reply::Error(message))) => Err(anyhow!(message)),
+        Ok(Err(error)) => Err(error),
+        Err(_) => Err(anyhow!("no answer in {}", brief(patience))),
+    }
+}
