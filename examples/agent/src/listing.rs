@@ -23,7 +23,7 @@ pub(crate) fn write_failure(error: io::Error) -> Result<Exit, Failure> {
 /// A job's state with its exit, such as `failed (exit 2)`.
 pub(crate) fn state_of(job: &JobStatus) -> String {
     match (job.exit_code, job.signal) {
-        (Some(code @ (..0 | 1..)), _) => format!("{} (exit {code})", job.state),
+        (Some(code), _) if code != 0 => format!("{} (exit {code})", job.state),
         (None, Some(signal)) => format!("{} (signal {signal})", job.state),
         _ => job.state.to_string(),
     }

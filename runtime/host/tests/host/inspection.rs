@@ -81,15 +81,16 @@ fn endless() -> PluginEntry {
 
 #[tokio::test(start_paused = true)]
 async fn a_detached_job_is_found_although_its_directory_is_gone() {
-    let store = MemoryStore::new();
-    let test = TestHost::start_with(host_builder().store(store.clone()), [endless()]).await;
+    let (store, state) = (MemoryStore::new(), tempfile::tempdir().unwrap());
+    let builder = || host_builder().store(store.clone()).state_dir(state.path());
+    let test = TestHost::start_with(builder(), [endless()]).await;
     let spec = JobSpec::new("daemon").runner("endless").detached();
     let job = test.session().start_work(spec, async |_| Ok(Endless)).await.unwrap();
     let cwd = test.location().cwd().to_owned();
     test.close().await;
     assert!(!cwd.exists());
 
-    let host = host_builder().store(store).build().await.unwrap();
+    let host = builder().build().await.unwrap();
     let location = host.location_of(&job.session()).await.unwrap();
     location.activate([endless()]).await.unwrap();
     let running = location.settle_abandoned_jobs().await.unwrap();

@@ -1,6 +1,6 @@
 //! `scopetree jobs`.
 
-use std::collections::HashMap;
+use std::collections::hash_map::{Entry, HashMap};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -55,8 +55,8 @@ async fn rows(inspector: &Inspector, now_ms: u64) -> Result<Vec<Row>, Failure> {
 
     let (mut sessions, mut rows) = (HashMap::new(), Vec::new());
     for job in store.jobs(&JobQuery::new(JobFilter::All)).await? {
-        if !sessions.contains_key(&job.session) {
-            sessions.insert(job.session.clone(), store.session(&job.session).await?);
+        if let Entry::Vacant(unread) = sessions.entry(job.session.clone()) {
+            unread.insert(store.session(&job.session).await?);
         }
         let session = sessions[&job.session].as_ref();
         let host = session.and_then(|session| session.owner.clone());

@@ -41,7 +41,8 @@ const PLUMBING: &[&str] = &[
     "query",
     "wait",
     "leftovers",
-    "body",
+    "run",
+    "handler",
 ];
 
 pub(super) struct View {
