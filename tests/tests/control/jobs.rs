@@ -109,13 +109,13 @@ async fn a_detached_job_with_no_host_is_stopped_and_announced_on_resume() {
 }
 
 #[tokio::test]
-async fn a_dead_hosts_subagent_is_suspended_and_its_stop_waits_for_the_resume() {
+async fn a_dead_hosts_subagent_and_its_stop_await_the_resume() {
     let sandbox = sandbox!();
     let mut held = Held::by_script(&sandbox, &subagent_script(), &[]).await;
     held.kill_host().await;
     let shown = stdout(&sandbox, &["jobs"]).await;
     assert!(
-        shown.contains(&format!("{}  suspended", held.job)) && shown.contains("lost"),
+        shown.contains(&format!("{}  awaits resume", held.job)) && shown.contains("lost"),
         "{shown}"
     );
     let followed = sandbox.run(["jobs", "logs", "-f", &held.job]).await.expect_code(0);

@@ -32,7 +32,7 @@ struct Row {
     host: Option<HostId>,
     started_ms: u64,
     #[serde(skip)]
-    suspended: bool,
+    awaits_resume: bool,
 }
 
 pub(super) async fn run(inspector: &Inspector, json: bool) -> Result<Exit, Failure> {
@@ -60,7 +60,7 @@ async fn rows(inspector: &Inspector, now_ms: u64) -> Result<Vec<Row>, Failure> {
         }
         let session = sessions[&job.session].as_ref();
         let host = session.and_then(|session| session.owner.clone());
-        let suspended = host.is_none() && needs_resume(&job);
+        let awaits_resume = host.is_none() && needs_resume(&job);
         // The store was read last, so an ending there is newer than what a host said.
         let said = live.remove(&job.status.job).filter(|said| said.state == job.status.state);
         let status = said.unwrap_or_else(|| {
@@ -68,7 +68,7 @@ async fn rows(inspector: &Inspector, now_ms: u64) -> Result<Vec<Row>, Failure> {
             stored.live_processes = 0;
             if !stored.state.has_ended() {
                 stored.duration_ms = now_ms.saturating_sub(job.started_ms);
-                stored.reason = suspended.then(|| resume_hint(&job));
+                stored.reason = awaits_resume.then(|| resume_hint(&job));
             }
             stored
         });
@@ -79,7 +79,7 @@ async fn rows(inspector: &Inspector, now_ms: u64) -> Result<Vec<Row>, Failure> {
             cwd,
             host,
             started_ms: job.started_ms,
-            suspended,
+            awaits_resume,
         });
     }
     Ok(rows)
@@ -103,7 +103,8 @@ fn table(rows: &[Row], now_ms: u64) -> String {
     let columns = console::columns().unwrap_or(DEFAULT_COLUMNS);
     let time = |ms| brief(Duration::from_millis(ms));
     let cells = |row: &Row| {
-        let state = if row.suspended { "suspended".to_owned() } else { state_of(&row.status) };
+        let state =
+            if row.awaits_resume { "awaits resume".to_owned() } else { state_of(&row.status) };
         let started = format!("{} ago", time(now_ms.saturating_sub(row.started_ms)));
         [
             row.status.job.to_string(),

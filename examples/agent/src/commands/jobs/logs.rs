@@ -40,11 +40,11 @@ pub(super) async fn run(
                 break;
             }
         }
-        if is_last || console::is_closed() || is_suspended(inspector, &job).await? {
+        if is_last || console::is_closed() || awaits_resume(inspector, &job).await? {
             break (job, output);
         }
     };
-    if is_suspended(inspector, &job).await? {
+    if awaits_resume(inspector, &job).await? {
         tracing::warn!("{} has not ended: {}", job.status.job, resume_hint(&job));
     }
     if reader.dropped_bytes > 0 {
@@ -59,7 +59,7 @@ pub(super) async fn run(
     Ok(Exit::Success)
 }
 
-async fn is_suspended(inspector: &Inspector, job: &JobRecord) -> Result<bool, Failure> {
+async fn awaits_resume(inspector: &Inspector, job: &JobRecord) -> Result<bool, Failure> {
     Ok(needs_resume(job) && inspector.session(&job.session).await?.owner.is_none())
 }
 
