@@ -1,4 +1,4 @@
-use scopetree_tests::{Running, Signal, sandbox};
+use scopetree_tests::{Running, Signal, Terminal, sandbox};
 use serde_json::json;
 
 use crate::support::*;
@@ -105,4 +105,22 @@ async fn an_mcp_server_is_a_host_too() {
     let server = Running::start(sandbox.command(["mcp"]).stdin(std::process::Stdio::piped()));
     let hosts = until_json(&sandbox, &["tree"], "ses_").await;
     assert_eq!(hosts[0]["pid"], server.pid());
+}
+
+#[tokio::test]
+async fn a_watch_fits_a_narrow_terminal_heeds_no_color_and_restores_the_screen() {
+    let sandbox = sandbox!();
+    let _held = Held::by_script(&sandbox, &subagent_script(), &[]).await;
+    let mut command = sandbox.command(["tree", "--watch"]);
+    command.env("NO_COLOR", "1");
+    let terminal = Terminal::start(command, 32);
+    terminal.until("is held", 1).await;
+    terminal.run.signal(Signal::INT);
+    let shown = terminal.finish(130).await;
+
+    let frames = shown.strip_prefix("\x1b[?1049h\x1b[?25l").unwrap();
+    let frames = frames.strip_suffix("\x1b[?25h\x1b[?1049l").unwrap();
+    let text = frames.replace("\x1b[H", "\n").replace("\x1b[2K", "").replace("\x1b[J", "");
+    assert!(!text.contains('\x1b'), "{text:?}");
+    assert!(text.lines().all(|line| line.chars().count() < 32), "{text}");
 }
