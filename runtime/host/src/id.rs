@@ -1,15 +1,27 @@
 use std::fmt;
 use std::hash::{BuildHasher, RandomState};
-use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, LazyLock};
+use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
-/// 60 bits, keyed by the system's entropy, so that hosts which share a store do not collide.
+use crate::clock::unix_ms;
+
+/// A new id: 30 bits of time, so that a store's index grows at one end, and then 40 bits that
+/// never repeat in this process. Those start at random, so that hosts do not collide, and move in
+/// large steps, so that a mistyped id names nothing.
 pub(crate) fn random(prefix: &str) -> String {
     const ALPHABET: &[u8; 32] = b"0123456789abcdefghjkmnpqrstvwxyz";
-    let bits = RandomState::new().hash_one(prefix);
-    let digits = (0..12).map(|place| char::from(ALPHABET[(bits >> (5 * place)) as usize % 32]));
-    prefix.chars().chain(['_']).chain(digits).collect()
+    const ODD_STEP: u64 = 0x9e_3779_b97f;
+    static NEXT: LazyLock<AtomicU64> = LazyLock::new(|| RandomState::new().hash_one(()).into());
+
+    let digits = |bits: u64, count: u32| {
+        (0..count).rev().map(move |place| char::from(ALPHABET[(bits >> (5 * place)) as usize % 32]))
+    };
+    let time = digits(unix_ms(SystemTime::now()) / 4000, 6);
+    let unique = digits(NEXT.fetch_add(ODD_STEP, Ordering::Relaxed), 8);
+    prefix.chars().chain(['_']).chain(time).chain(unique).collect()
 }
 
 macro_rules! id {
