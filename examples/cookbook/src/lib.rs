@@ -10,6 +10,9 @@ macro_rules! manual {
 
 manual! {
     embedding: "docs/embedding.md",
+    models: "docs/models.md",
     plugins: "docs/plugins.md",
     processes: "docs/processes.md",
+    readme: "README.md",
+    storage: "docs/storage.md",
 }
