@@ -223,7 +223,10 @@ async fn a_changed_config_is_a_new_revision_and_a_bad_one_names_its_key() {
 #[tokio::test(start_paused = true)]
 #[expect(clippy::disallowed_methods, reason = "the mistake that the test kit must find")]
 async fn the_test_kit_finds_a_task_that_has_no_scope() {
-    let leaky = PluginEntry::from_fn("leaky", async |_| Ok(drop(tokio::spawn(pending::<()>()))));
+    let leaky = PluginEntry::from_fn("leaky", async |_| {
+        tokio::spawn(pending::<()>());
+        Ok(())
+    });
     assert!(TestHost::start([leaky]).await.leftovers().await[0].starts_with("1 tokio task"));
 }
 
