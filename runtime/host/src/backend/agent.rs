@@ -3,7 +3,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use async_trait::async_trait;
-use scopetree::Scope;
+use scopetree::{Cause, Scope};
 
 use super::history::History;
 use crate::error::unless_interrupted;
@@ -62,7 +62,7 @@ impl Agent {
                 scope.scoped("model", async |scope| self.ask(link, &scope, history).await).await;
             let ModelReply { text, calls, provider_data, .. } = match reply {
                 Ok(reply) => reply,
-                Err(cause) => return Ok(Terminal::error(cause.summary())),
+                Err(cause) => return Ok(model_failed(link, cause).await),
             };
             history.push(
                 link.record(Message::Assistant {
@@ -120,6 +120,17 @@ impl Agent {
         }
         Ok(reply)
     }
+}
+
+/// An error that is held may be replaced by a later answer, so it is also told at once.
+async fn model_failed(link: &Link, cause: Cause) -> Terminal {
+    let (session, why) = (link.session(), cause.summary());
+    let goes_on = session.state().read(|state| state.wants_turn() || !state.tasks().is_empty());
+    if goes_on && !cause.is_interrupted() {
+        let message = format!("{why} (the model is asked again with the next notice or prompt)");
+        link.emit(Event::warning(session.id(), message)).await;
+    }
+    Terminal::error(why)
 }
 
 #[async_trait]

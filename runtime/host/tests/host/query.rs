@@ -209,7 +209,13 @@ async fn a_models_error_is_held_like_an_answer() {
         );
         Ok(ModelReply::text("recovered"))
     });
-    assert_eq!(ask(&test.agent(model).await).await.1.text, "recovered");
+    let (events, outcome) = ask(&test.agent(model).await).await;
+    assert_eq!(outcome.text, "recovered");
+    let is_told = |event: &Event| match event {
+        Event::Warning { message, .. } => message.starts_with("overloaded"),
+        _ => false,
+    };
+    assert!(events.iter().any(is_told), "{events:?}");
     test.close().await;
 }
 
