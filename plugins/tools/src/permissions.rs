@@ -18,7 +18,7 @@ const HARMLESS: &[&str] = &[
 /// A denied tool is refused and an allowed one runs. Of the rest, the tools that only read, wait
 /// for or stop the session's jobs run, and so do the wake tools and `subagent`, since the calls
 /// that they lead to are checked in turn.
-/// Any other, known or not, goes to the session's approver, and is refused if there is none.
+/// Any other goes to the session's approver, and is refused if there is none.
 /// A backend's own tools can be denied here, but the backend says which of them need approval.
 ///
 /// A rule is a tool's name, the start of one followed by `*`, or `all`. Letter case matters.

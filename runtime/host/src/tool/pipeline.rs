@@ -168,6 +168,9 @@ impl Passage {
         let mut lease = self.enter().await;
         loop {
             let (request, asked) = self.before_hooks(&lease, original.clone()).await?;
+            // Nobody is asked about a tool that does not exist: this generation will refuse it.
+            let exists = self.call.is_foreign() || lease.registry().tool(&request.tool).is_some();
+            let asked = asked.filter(|_| exists);
             let Some(reason) =
                 asked.or(ask.clone()).filter(|_| approved.as_ref() != Some(&request))
             else {

@@ -109,6 +109,7 @@ async fn the_approver_sees_the_final_arguments_and_delays_no_rebuild() {
     let (test, log) =
         (TestHost::start([ask.clone(), rewrite.clone(), echo("1")]).await, Log::default());
     assert_eq!(message(&test.call("echo", no_input()).await), "needs a yes");
+    assert_eq!(test.call("ecoh", no_input()).await.error_code(), Some(ErrorCode::UnknownTool));
 
     let asked = log.clone();
     let options = SessionOptions::new().approver(async move |request: ApprovalRequest| {
