@@ -8,6 +8,7 @@ use futures::StreamExt;
 use genai::chat::{ChatRequest, ChatStreamEvent, ContentPart, StopReason, StreamEnd, ToolCall};
 use scopetree_host::{ModelReply, ModelRequest, ToolUse};
 use serde_json::{Value, json};
+use tokio::sync::Notify;
 use tokio::time::{Instant, timeout};
 
 use crate::failure::Failure;
@@ -22,6 +23,8 @@ const STREAM_TIME: Duration = Duration::from_secs(2 * 60 * 60);
 #[derive(Default)]
 struct Wire {
     bytes: AtomicUsize,
+    /// Told of every event, also a keep-alive comment or an empty delta.
+    heard: Notify,
     /// Servers that send this field want it back; those that call it otherwise refuse it.
     has_reasoning_content: AtomicBool,
 }
@@ -34,6 +37,7 @@ pub(crate) async fn receive(
     let wire = Arc::new(Wire::default());
     let seen = wire.clone();
     let options = llm.options.clone().with_raw_frame_fn(move |_, frame| {
+        seen.heard.notify_one();
         seen.bytes.fetch_add(frame.data.len(), Relaxed);
         seen.has_reasoning_content.fetch_or(frame.data.contains("\"reasoning_content\""), Relaxed);
     });
@@ -42,7 +46,14 @@ pub(crate) async fn receive(
 
     let (mut text, started) = (String::new(), Instant::now());
     loop {
-        let Ok(event) = timeout(llm.stall_timeout, stream.next()).await else {
+        let sign_of_life = async {
+            tokio::select! {
+                biased;
+                event = stream.next() => Some(event),
+                () = wire.heard.notified() => None,
+            }
+        };
+        let Ok(event) = timeout(llm.stall_timeout, sign_of_life).await else {
             let (address, limit) = (&llm.address, llm.stall_timeout);
             return Err(Failure::fatal(format!("timed out: {address} sent nothing for {limit:?}")));
         };
@@ -53,6 +64,7 @@ pub(crate) async fn receive(
         if started.elapsed() > STREAM_TIME {
             return Err(Failure::cut_off(llm, &format!("it took more than {STREAM_TIME:?}")));
         }
+        let Some(event) = event else { continue };
         match event {
             Some(Ok(ChatStreamEvent::Chunk(chunk))) => {
                 request.stream_text(&chunk.content).await;

@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use scopetree_tests::provider::{Answer, End, Format, Provider};
 use serde_json::json;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::time::{Instant, sleep};
 
 use crate::support::{Chat, ask_once, closed_port, llm, llm_at};
 
@@ -44,6 +46,42 @@ async fn a_server_that_accepts_and_never_answers_times_out() {
     let url = format!("http://{}/v1", listener.local_addr().unwrap());
     let llm = llm_at(Format::OpenAi, &url).stall_timeout(Duration::from_millis(100));
     ask_once(llm).await.expect_error("timed out");
+}
+
+#[tokio::test]
+async fn keep_alive_comments_are_no_stall() {
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let url = format!("http://{}/v1", listener.local_addr().unwrap());
+    let chat = Chat::open(llm_at(Format::OpenAi, &url).stall_timeout(Duration::from_secs(1))).await;
+    let serve = async {
+        let (mut socket, _) = listener.accept().await.unwrap();
+        let _ = socket.read_u8().await;
+        let _ =
+            socket.write_all(b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\n\r\n").await;
+        for _ in 0..60 {
+            sleep(Duration::from_millis(25)).await;
+            let _ = socket.write_all(b": thinking\n\n").await;
+        }
+        let choice = json!({"index": 0, "delta": {"content": "at last"}, "finish_reason": "stop"});
+        let reply = format!("data: {}\n\ndata: [DONE]\n\n", json!({"choices": [choice]}));
+        let _ = socket.write_all(reply.as_bytes()).await;
+        std::future::pending::<()>().await;
+    };
+    // The server shares this thread, so a starved thread is a true stall.
+    let mut starved = false;
+    let watch = async {
+        while !starved {
+            let before = Instant::now();
+            sleep(Duration::from_millis(10)).await;
+            starved = before.elapsed() > Duration::from_millis(150);
+        }
+    };
+    let said = tokio::select! {
+        biased;
+        _ = futures::future::join(watch, serve) => unreachable!("the server never ends"),
+        said = chat.ask("go") => said,
+    };
+    assert!(said.outcome.text == "at last" || starved, "{:?}", said.outcome);
 }
 
 #[tokio::test]
