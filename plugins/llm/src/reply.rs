@@ -27,6 +27,15 @@ struct Wire {
     heard: Notify,
     /// Servers that send this field want it back; those that call it otherwise refuse it.
     has_reasoning_content: AtomicBool,
+    /// OpenAI sends a refusal in a field of its own, and then ends the reply as usual.
+    has_refusal: AtomicBool,
+}
+
+fn is_refusal(event: &str) -> bool {
+    event.contains("\"refusal\"")
+        && serde_json::from_str::<Value>(event).is_ok_and(|event| {
+            event["choices"][0]["delta"]["refusal"].as_str().is_some_and(|text| !text.is_empty())
+        })
 }
 
 pub(crate) async fn receive(
@@ -39,6 +48,7 @@ pub(crate) async fn receive(
     let options = llm.options.clone().with_raw_frame_fn(move |_, frame| {
         seen.heard.notify_one();
         seen.bytes.fetch_add(frame.data.len(), Relaxed);
+        seen.has_refusal.fetch_or(is_refusal(frame.data), Relaxed);
         seen.has_reasoning_content.fetch_or(frame.data.contains("\"reasoning_content\""), Relaxed);
     });
     let response = llm.client.exec_chat_stream(llm.target.clone(), chat, Some(&options)).await;
@@ -71,6 +81,9 @@ pub(crate) async fn receive(
                 text += &chunk.content;
             }
             Some(Ok(ChatStreamEvent::End(mut end))) => {
+                if wire.has_refusal.load(Relaxed) {
+                    return Err(Failure::fatal(format!("{} refused to answer", llm.model)));
+                }
                 if !wire.has_reasoning_content.load(Relaxed) {
                     end.captured_reasoning_content = None;
                 }

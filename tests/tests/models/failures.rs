@@ -95,6 +95,18 @@ async fn a_body_that_is_no_reply_is_an_error() {
 }
 
 #[tokio::test]
+async fn a_refusal_is_an_error_and_no_blank_answer() {
+    let ask = async |delta: serde_json::Value| {
+        let event = json!({"choices": [{"index": 0, "delta": delta, "finish_reason": "stop"}]});
+        let body = format!("data: {event}\n\ndata: [DONE]\n\n");
+        let provider = Provider::script([Answer::raw(200, body)]);
+        ask_once(llm(Format::OpenAi, &provider)).await
+    };
+    ask(json!({"refusal": "I cannot"})).await.expect_error("refused to answer");
+    assert_eq!(ask(json!({"content": "yes", "refusal": null})).await.answer(), "yes");
+}
+
+#[tokio::test]
 async fn passing_trouble_is_retried_with_a_warning() {
     for format in Format::ALL {
         let busy = [429, 500, 529].map(|status| Answer::status(status, "busy"));
