@@ -38,7 +38,7 @@ pub(crate) struct BackendArgs {
     #[arg(long, value_name = "PATH")]
     claude: Option<PathBuf>,
     /// Arguments for the --claude program
-    #[arg(last = true, value_name = "CLAUDE_ARGS", conflicts_with_all = ["script", "model"])]
+    #[arg(last = true, value_name = "CLAUDE_ARGS")]
     claude_args: Vec<OsString>,
 }
 
@@ -49,6 +49,20 @@ pub(crate) enum Choice {
 }
 
 impl BackendArgs {
+    /// Without `--claude`, `--` only ends the flags, so that a prompt can start with a hyphen.
+    pub(crate) fn prompt(&self, given: Option<String>) -> Result<Option<String>, Failure> {
+        if self.claude.is_some() || self.claude_args.is_empty() {
+            return Ok(given);
+        }
+        match (given, &self.claude_args[..]) {
+            (None, [prompt]) => match prompt.to_str() {
+                Some(prompt) => Ok(Some(prompt.to_owned())),
+                None => Err(Failure::usage("the prompt is not UTF-8")),
+            },
+            _ => Err(Failure::usage("without --claude, only the one prompt can follow --")),
+        }
+    }
+
     pub(crate) async fn choose(&self) -> Result<Choice, Failure> {
         if let Some(path) = &self.script {
             return Ok(Choice::Script(Script::load(path).await?));

@@ -18,7 +18,7 @@ async fn bad_usage_names_its_cause_and_exits_with_2() {
         ("go", "--script"),
         ("go --script ok.toml --model openai::x", "cannot be used with"),
         ("go --script ok.toml --base-url http://127.0.0.1:1/", "cannot be used with"),
-        ("go --script ok.toml -- --verbose", "cannot be used with"),
+        ("go --script ok.toml -- --verbose", "only the one prompt can follow --"),
         ("go --script none.toml", "none.toml: cannot read it"),
         ("go --script ok.toml --config none.toml", "none.toml: cannot read it"),
         ("go --script ok.toml --cwd nowhere", "cannot work in nowhere"),
@@ -34,6 +34,14 @@ async fn bad_usage_names_its_cause_and_exits_with_2() {
             "{done:?}"
         );
     }
+}
+
+#[tokio::test]
+async fn a_prompt_after_two_hyphens_may_start_with_one() {
+    let sandbox = sandbox!();
+    sandbox.write("ok.toml", "[[step]]\nsay = '<{{prompt}}>'");
+    let done = sandbox.run(["run", "--json", "--script", "ok.toml", "--", "- one"]).await;
+    assert_eq!(done.expect_code(0).result()["text"], "<- one>");
 }
 
 #[tokio::test]

@@ -100,6 +100,7 @@ struct Started {
 
 async fn start(args: RunArgs, context: &Context, output: &Output) -> Result<Started, Failure> {
     let resume = args.resume.map(|id| SessionId::from(id.trim()));
+    let given = args.backend.prompt(args.prompt)?;
     let choice = args.backend.choose().await?;
     let ceiling = args.ceiling.map_or_else(ceiling::from_our_variable, |flag| Ok(Some(flag)))?;
     let fallback = match (&resume, choice.default_prompt()) {
@@ -107,7 +108,7 @@ async fn start(args: RunArgs, context: &Context, output: &Output) -> Result<Star
         (None, Some(prompt)) => Fallback::Script(prompt),
         (None, None) => Fallback::None,
     };
-    let prompt = prompt::read(args.prompt, fallback).await?;
+    let prompt = prompt::read(given, fallback).await?;
 
     let allow = if choice.is_trusted() { Setup::allow_all().allow } else { args.allow };
     let app = App::open(context, Setup { allow, resume: resume.clone() }).await?;
