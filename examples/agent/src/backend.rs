@@ -12,6 +12,7 @@ use scopetree_host::{Agent, Backend, parse_duration};
 use scopetree_llm::Llm;
 
 use crate::app::App;
+use crate::cli::at_least_one;
 use crate::exit::Failure;
 use crate::script::{Script, ScriptModel};
 
@@ -29,7 +30,7 @@ pub(crate) struct BackendArgs {
     #[arg(long, value_name = "URL", conflicts_with_all = ["script", "claude"])]
     base_url: Option<String>,
     /// The limit of each reply of --model [default: the model's own]
-    #[arg(long, value_name = "N", conflicts_with_all = ["script", "claude"])]
+    #[arg(long, value_name = "N", value_parser = at_least_one, conflicts_with_all = ["script", "claude"])]
     max_tokens: Option<NonZeroU32>,
     /// How long --model may send nothing before the call fails [default: 5m]
     #[arg(long, value_name = "D", value_parser = parse_duration, conflicts_with_all = ["script", "claude"])]

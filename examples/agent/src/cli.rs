@@ -1,5 +1,6 @@
 //! The flags that all subcommands share.
 
+use std::num::NonZeroU32;
 use std::path::PathBuf;
 
 use clap::{Args, Parser};
@@ -28,4 +29,9 @@ pub(crate) struct Common {
     /// Where the tools work [default: the current directory]
     #[arg(long, global = true, value_name = "DIR")]
     pub(crate) cwd: Option<PathBuf>,
+}
+
+/// Parses a flag's count. The standard parser's words for 0 are about Rust's types.
+pub(crate) fn at_least_one(text: &str) -> Result<NonZeroU32, String> {
+    text.trim().parse().map_err(|_| format!("write a whole number from 1 to {}", u32::MAX))
 }

@@ -13,7 +13,7 @@ async fn bad_usage_names_its_cause_and_exits_with_2() {
         ("go --script ok.toml --ceiling 30", "needs a unit, as in 30s"),
         ("go --script ok.toml --ceiling -1s", "negative"),
         ("go --script ok.toml --drain-grace soon", "\"soon\" is not a duration"),
-        ("go --script ok.toml --max-turns 0", "--max-turns"),
+        ("go --script ok.toml --max-turns 0", "'--max-turns <N>': write a whole number from 1"),
         ("go --script ok.toml --allow Bash(ls)", "\"Bash(ls)\" is not a rule"),
         ("go", "--script"),
         ("go --script ok.toml --model openai::x", "cannot be used with"),

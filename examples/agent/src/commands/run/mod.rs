@@ -19,6 +19,7 @@ use self::output::Output;
 use self::prompt::Fallback;
 use crate::app::{App, Setup};
 use crate::backend::BackendArgs;
+use crate::cli::at_least_one;
 use crate::context::Context;
 use crate::exit::{Exit, Failure};
 
@@ -42,7 +43,7 @@ pub(crate) struct RunArgs {
     #[arg(long, value_name = "TOOL,...", value_delimiter = ',', value_parser = rule)]
     allow: Vec<String>,
     /// The most model calls that the prompt may lead to [default: 500]
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", value_parser = at_least_one)]
     max_turns: Option<NonZeroU32>,
     /// Carry on a stored session. It needs no prompt
     #[arg(long, value_name = "SESSION")]
