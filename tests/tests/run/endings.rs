@@ -11,7 +11,9 @@ async fn started(sandbox: &Sandbox, script: &str, args: &[&str]) -> Running {
     let run = sandbox.run_script(script, args);
     sandbox.wait_for_file("up").await;
     // The binary, the shell and two sleeps: so the later check that none is left can fail.
-    assert!(sandbox.processes().len() >= 4 || cfg!(not(target_os = "linux")));
+    // A process in mid-exec shows no environment, so one look may miss it.
+    let all_seen = || sandbox.processes().len() >= 4 || cfg!(not(target_os = "linux"));
+    eventually("the job's processes", || all_seen().then_some(())).await;
     run
 }
 
