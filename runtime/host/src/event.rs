@@ -71,7 +71,7 @@ pub enum Event {
     },
     /// The location's plugins were rebuilt.
     Plugins(Box<Rebuild>),
-    /// Trouble that does not end the turn.
+    /// Trouble that does not end the query.
     #[non_exhaustive]
     Warning {
         /// The session concerned.
