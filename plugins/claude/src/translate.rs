@@ -50,6 +50,7 @@ pub(crate) async fn serve(options: &ClaudeCode, link: Link) -> anyhow::Result<()
         last_reply: Value::Null,
         last_terminal: None,
         idle: true,
+        stirred: false,
         warnings: 0,
     };
 
@@ -112,6 +113,8 @@ struct Translator<'a> {
     last_terminal: Option<Terminal>,
     /// The CLI has said that it owes no turn, and has been given none since.
     idle: bool,
+    /// The CLI has been at work since the last prompt, so its next `idle` is not an old one.
+    stirred: bool,
     warnings: usize,
 }
 
@@ -121,7 +124,7 @@ impl Translator<'_> {
     }
 
     fn is_idle_in_turn(&self) -> bool {
-        self.idle && self.phase() == Phase::Running
+        self.idle && self.phase() != Phase::Between
     }
 
     fn enter(&mut self, phase: Phase) {
@@ -130,6 +133,7 @@ impl Translator<'_> {
     }
 
     async fn begin_turn(&mut self) -> anyhow::Result<()> {
+        self.stirred = false;
         self.enter(Phase::Prompted);
         if self.forward_input().await? {
             return Ok(());
@@ -226,7 +230,9 @@ impl Translator<'_> {
 
     fn state(&mut self, state: SessionState) {
         self.link.set_quiet_time(None);
-        self.idle = state == SessionState::Idle && self.phase() != Phase::Prompted;
+        self.stirred |= state == SessionState::Running;
+        let is_current = self.stirred || self.phase() != Phase::Prompted;
+        self.idle = state == SessionState::Idle && is_current;
         if self.idle && self.phase() == Phase::Between {
             self.link.idle();
         }

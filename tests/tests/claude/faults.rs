@@ -88,6 +88,12 @@ async fn a_turn_that_goes_idle_without_a_result_fails() {
 }
 
 #[tokio::test]
+async fn a_prompt_that_is_dropped_before_its_turn_begins_fails() {
+    let finished = run(r#"hear '"role":"user"'; state running; state idle; stay"#).await;
+    assert_fails(finished, &["without a result"]);
+}
+
+#[tokio::test]
 async fn a_flood_on_stderr_blocks_nothing() {
     let finished = run("begin; head -c 50000000 /dev/zero >&2; finish done; stay").await;
     assert_eq!(finished.expect_code(0).result()["text"], "done");
