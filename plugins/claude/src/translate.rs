@@ -262,6 +262,10 @@ impl Translator<'_> {
         if content.subagent.is_some() {
             return Ok(());
         }
+        if self.phase() != Phase::Between {
+            // The turn goes on, whatever an earlier `idle` said.
+            self.idle = false;
+        }
         if !said.is_empty() || !calls.is_empty() {
             self.link.record(Stored::assistant(said, calls)).await?;
         }

@@ -94,6 +94,14 @@ async fn a_prompt_that_is_dropped_before_its_turn_begins_fails() {
 }
 
 #[tokio::test]
+async fn a_turn_that_goes_on_after_a_stray_idle_gives_its_answer() {
+    // One write, and then a silence that outlasts the wait for a result.
+    let script = r#"begin; say "$(state idle; say '{"type":"assistant"}')"
+        sleep 2.5; finish done; stay"#;
+    assert_eq!(run(script).await.expect_code(0).result()["text"], "done");
+}
+
+#[tokio::test]
 async fn a_flood_on_stderr_blocks_nothing() {
     let finished = run("begin; head -c 50000000 /dev/zero >&2; finish done; stay").await;
     assert_eq!(finished.expect_code(0).result()["text"], "done");
