@@ -18,8 +18,8 @@ struct Totals {
 impl Meter {
     pub(crate) fn read(&mut self, result: &Value) -> Usage {
         let usd = result["total_cost_usd"].as_f64();
-        let now = Totals { usd: usd.unwrap_or(0.0), ..Totals::of_models(&result["modelUsage"]) };
-        // A result that follows a crash carries zeros.
+        let given = Totals { usd: usd.unwrap_or(0.0), ..Totals::of_models(&result["modelUsage"]) };
+        let now = given.or(self.last.unwrap_or_default());
         let added = if now == Totals::default() {
             now
         } else {
@@ -60,6 +60,12 @@ impl Totals {
         }
     }
 
+    /// A total that is missing, or zero as after a crash, has stayed where it was.
+    fn or(self, last: Self) -> Self {
+        let tokens = if self.input > 0 || self.output > 0 { self } else { last };
+        Self { usd: if self.usd > 0.0 { self.usd } else { last.usd }, ..tokens }
+    }
+
     fn less(self, other: Self) -> Self {
         Self {
             input: self.input.saturating_sub(other.input),
@@ -92,6 +98,17 @@ mod tests {
     #[test]
     fn zeros_change_nothing() {
         assert_eq!(total(&[3, 0, 7, 0]), (14, Some(7.0)));
+    }
+
+    #[test]
+    fn a_missing_total_is_no_reset() {
+        let models = |tokens: u32| json!({ "m": { "inputTokens": tokens } });
+        let (mut meter, mut sum) = (Meter::default(), Usage::default());
+        sum += meter.read(&json!({ "total_cost_usd": 1, "modelUsage": models(10) }));
+        sum += meter.read(&json!({ "total_cost_usd": 3 }));
+        sum += meter.read(&json!({ "modelUsage": models(20) }));
+        sum += meter.read(&json!({ "total_cost_usd": 4, "modelUsage": models(30) }));
+        assert_eq!((sum.input_tokens, sum.cost_usd), (30, Some(4.0)));
     }
 
     #[test]
