@@ -56,11 +56,12 @@ impl ClaudeCode {
     }
 
     /// Tools or rules, such as `Bash(git log *)`, that need no approval. Hooks still see the calls.
+    /// Replaces an earlier list.
     pub fn allowed_tools(self, tools: impl IntoIterator<Item = impl Into<String>>) -> Self {
         self.flag("--allowedTools", comma_separated(tools))
     }
 
-    /// Tools or rules that the CLI refuses.
+    /// Tools or rules that the CLI refuses. Replaces an earlier list.
     pub fn disallowed_tools(self, tools: impl IntoIterator<Item = impl Into<String>>) -> Self {
         self.flag("--disallowedTools", comma_separated(tools))
     }
