@@ -90,7 +90,7 @@ impl ActiveQuery {
         let mut made = self.apply(signal, quiet_time);
         while let Some(timer) = self.due_timer() {
             let signal = match (timer, quiet_time) {
-                (Timer::Quiet, _) if owes_turn() => Signal::Owed,
+                (Timer::Quiet | Timer::DrainGrace, _) if owes_turn() => Signal::Owed,
                 (Timer::Quiet, Some(_)) => Signal::Idle,
                 (Timer::Quiet, None) => Signal::Overdue,
                 (timer, _) => Signal::Elapsed(timer),

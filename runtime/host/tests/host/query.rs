@@ -313,3 +313,12 @@ async fn a_prompt_sent_just_after_a_drop_is_answered() {
     assert_eq!(replies(&session).await, 3);
     test.close().await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn the_drain_grace_spares_a_turn_that_is_owed() {
+    let test = TestHost::start([work()]).await;
+    let options = QueryOptions::new().drain_grace(secs(0));
+    let query = test.agent(one_job(5)).await.query_with("go", options).await.unwrap();
+    assert!(query.outcome().await.is_success());
+    test.close().await;
+}
