@@ -74,7 +74,12 @@ impl Connection {
     }
 
     pub(super) async fn run(mut self, mut link: Link) {
+        let mut peer: Option<Option<i32>> = None;
         if let Some(socket) = self.socket.take() {
+            // Our own child shares our PID namespace. One that we attached to may not.
+            if self.child.is_none() {
+                peer = Some(socket.peer_cred().ok().and_then(|peer| peer.pid()));
+            }
             self.follow(socket, &mut link).await;
         }
         if let Some(child) = &mut self.child {
@@ -89,7 +94,10 @@ impl Connection {
         if !last.tree_empty {
             tracing::warn!(pid = last.leader, "a process has lost its supervisor");
             // Numbers from a file may be from before a reboot, so only what we heard is acted on.
-            last.left = kill_remains(&heard).await.into_iter().map(|entry| entry.id).collect();
+            // Numbers from another PID namespace name strangers here.
+            let same_numbers = peer.is_none_or(|pid| pid == Some(heard.supervisor));
+            let remains = if same_numbers { kill_remains(&heard).await } else { Vec::new() };
+            last.left = remains.into_iter().map(|entry| entry.id).collect();
             (last.lost, last.output_ended) = (true, true);
         }
         link.reports.send_replace(last);

@@ -87,6 +87,31 @@ on_supervisor! {
         assert_eq!(text(&process), format!("{supervisor}\n"));
     }
 
+    #[ignore = "needs root, to choose pids in namespaces of its own"]
+    async fn a_supervisor_lost_in_another_pid_namespace_costs_no_bystander(t) {
+        const NEXT_AFTER: &str = "/proc/sys/kernel/ns_last_pid";
+        if std::env::var_os("CONTAINED").is_some() {
+            fs::write(NEXT_AFTER, "498")?;
+            let script = format!("{GATE}; kill -KILL $PPID; exec sleep 300");
+            let process = t.shell(&script).log_dir(t.dir.join("log")).spawn(&t.scope).await?;
+            fs::write(t.dir.join("ready"), format!("{}\n", process.pid()))?;
+            std::future::pending::<()>().await;
+        }
+        if !t.alone(&["unshare", "--pid", "--fork", "--mount-proc"]).await { return Ok(()) }
+        let contained = ["CONTAINED=1", "unshare", "--pid", "--kill-child", "--mount-proc"];
+        fs::write(NEXT_AFTER, "499")?;
+        let mut bystander = tokio::process::Command::new("setsid");
+        let mut bystander = bystander.arg("cat").stdin(std::process::Stdio::piped()).spawn()?;
+        assert_eq!(bystander.id(), Some(500));
+        eventually(|| stat(500).unwrap()[3] == "500").await;
+        let _container = t.second_host(&contained).spawn()?;
+        assert_eq!(t.line_in("ready").await, "500\n");
+        let process = Process::attach(&t.scope, t.dir.join("log")).await?;
+        fs::write(t.dir.join("go"), "")?;
+        assert!(matches!(process.wait().await, Err(ExitUnknown::SupervisorLost)));
+        assert!(bystander.wait().await?.success());
+    }
+
     async fn a_close_during_a_detached_spawn_hides_no_process(t) {
         let (scope, command) = (t.scope.child("first"), detached(&t, "exit 7"));
         let (spawned, closed) = tokio::join!(biased; command.spawn(&scope), scope.close());
