@@ -8,6 +8,7 @@ use std::{
     fs, io,
     os::fd::{AsRawFd, FromRawFd, OwnedFd},
     path::Path,
+    sync::LazyLock,
 };
 
 use super::{report::Identity, stopping::Signal};
@@ -17,6 +18,12 @@ const ENFILE: i32 = 23;
 const EMFILE: i32 = 24;
 const SYS_PIDFD_SEND_SIGNAL: c_long = 424;
 const SYS_PIDFD_OPEN: c_long = 434;
+
+/// Whether `/proc` belongs to another PID namespace, so that its numbers name strangers in ours.
+static FOREIGN: LazyLock<bool> = LazyLock::new(|| {
+    let own = std::process::id().to_string();
+    fs::read_link("/proc/self").is_ok_and(|link| link != Path::new(&own))
+});
 
 unsafe extern "C" {
     fn syscall(number: c_long, ...) -> c_long;
@@ -49,6 +56,9 @@ impl Entry {
 
     /// Fails only for want of memory or descriptors, which says nothing about the process.
     fn try_read(pid: i32) -> io::Result<Option<Self>> {
+        if *FOREIGN {
+            return Ok(None);
+        }
         match fs::read(format!("/proc/{pid}/stat")) {
             Ok(stat) => Ok(Self::parse(pid, &String::from_utf8_lossy(&stat))),
             Err(error) if matches!(error.raw_os_error(), Some(ENOMEM | ENFILE | EMFILE)) => {

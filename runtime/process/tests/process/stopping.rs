@@ -225,6 +225,22 @@ on_supervisor! {
         assert!(process.stop(NEVER).await.is_err(), "an empty tree cannot be confirmed");
     }
 
+    #[ignore = "needs root, to choose pids in namespaces of its own"]
+    async fn the_proc_of_another_pid_namespace_names_no_member(t) {
+        const NEXT_AFTER: &str = "/proc/sys/kernel/ns_last_pid";
+        let nested = ["unshare", "--pid", "--fork", "--mount-proc", "unshare", "--pid", "--fork"];
+        if !t.alone(&nested).await { return Ok(()) }
+        fs::write(NEXT_AFTER, "499")?;
+        let bystander = t.start("sleep 300 & read -r outer _ </proc/self/stat; echo $outer; wait").await?;
+        let outer = pids_in(&until_text(&bystander, "\n").await)[0];
+        // This supervisor gets the number under which `/proc` shows the bystander.
+        fs::write(NEXT_AFTER, (outer - 1).to_string())?;
+        let process = t.start("echo $PPID; exec sleep 300").await?;
+        assert_eq!(pids_in(&until_text(&process, "\n").await), [outer]);
+        assert!(process.members().is_empty());
+        assert!(process.stop(NEVER).await?.tree_empty);
+    }
+
     async fn a_suspended_supervisor_is_woken_for_a_stop(t) {
         let script = "read -r; kill -STOP $PPID; exec sleep 300";
         let process = t.shell(script).stdin(Stdin::Pipe).spawn(&t.scope).await?;
