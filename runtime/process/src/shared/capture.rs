@@ -11,6 +11,9 @@ use std::{
 use super::layout::{LOG, Part};
 
 const TAIL_FILES: usize = 4;
+/// On a full disk, the head gives back half of itself up to this, and tail files are this small.
+const MOST_GIVEN_BACK: u64 = 8 * 1024 * 1024;
+const SMALL_TAIL: u64 = 16 * 1024;
 
 /// Never fails once created: what the disk refuses is counted as dropped.
 #[derive(Debug)]
@@ -30,6 +33,10 @@ pub(crate) struct Capture {
 
 pub(crate) fn create_private(path: &Path) -> io::Result<File> {
     File::options().write(true).create_new(true).mode(0o600).open(path)
+}
+
+fn is_full_disk(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
 }
 
 impl Capture {
@@ -56,8 +63,21 @@ impl Capture {
                     self.written += count as u64;
                     bytes = &bytes[count..];
                 }
+                Err(error) if self.error.is_none() && is_full_disk(&error) => {
+                    self.error = error.raw_os_error().or(Some(0));
+                    self.make_room();
+                }
                 Err(error) => return self.skip(bytes.len(), &error),
             }
+        }
+    }
+
+    /// A log that kept the disk full would lose its own end, and keep a store on the same disk
+    /// from recording this job or starting the one that cleans up.
+    fn make_room(&mut self) {
+        self.tail_limit = self.tail_limit.min(SMALL_TAIL);
+        if let Ok(length) = self.head.metadata().map(|head| head.len()) {
+            let _ = self.head.set_len(length - (length / 2).min(MOST_GIVEN_BACK));
         }
     }
 
