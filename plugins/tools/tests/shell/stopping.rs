@@ -43,6 +43,18 @@ on_both! {
         assert_eq!(announced.len(), 1000);
     }
 
+    async fn a_second_stop_shortens_the_grace_period(t) {
+        let job = t.start("trap 'echo asked' TERM; echo ready; while :; do sleep 0.05; done").await;
+        t.until(&job, "ready").await;
+        let patient = t.call("job_stop", json!({ "job": job, "grace": "1h" }));
+        let (patient, hasty) = tokio::join!(patient, async {
+            t.until(&job, "asked").await;
+            t.stop(&job).await
+        });
+        has(&patient, json!({ "state": "stopped", "outcome": "stopped", "signal": 9 }));
+        has(&hasty, json!({ "state": "stopped", "survivors": [] }));
+    }
+
     async fn a_timeout_stops_the_job(t) {
         let reply = t.call("shell", json!({ "command": "sleep 300", "timeout": "50ms" })).await;
         has(&reply, json!({ "state": "timed_out", "live_processes": 0 }));

@@ -184,7 +184,7 @@ impl Job {
     /// Stops the job, by force after `grace`, and waits until its end is stored.
     ///
     /// A job that has ended keeps its state, and what it left behind is stopped. The stop of a
-    /// running job goes on if this future is dropped.
+    /// running job goes on if this future is dropped. A later stop can shorten its grace.
     pub async fn stop(&self, grace: Duration) -> StopReport {
         let asked = self.request_stop(Stop::announced(grace, None));
         self.0.state.until(|state| !state.observed).await;
@@ -234,6 +234,10 @@ impl Job {
             let open = matches!(state.verdict, Verdict::Open);
             if open {
                 state.verdict = verdict;
+            } else if let (Verdict::Stop(first), Verdict::Stop(later)) =
+                (&mut state.verdict, verdict)
+            {
+                first.grace = first.grace.min(later.grace);
             }
             open
         })

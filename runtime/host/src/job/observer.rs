@@ -238,7 +238,8 @@ impl Observer {
         self.store_intent().await;
         let limit = stop.grace.saturating_add(self.host().deadlines.stop);
         let mut overdue = pin!(sleep_until(deadline_in(limit)));
-        let mut stopping = pin!(scope.scoped("stop", async |_| Ok(work.stop(stop.grace).await)));
+        let mut stopping =
+            pin!(scope.scoped("stop", async |_| Ok(self.stop_work(work, stop.grace).await)));
         let mut survivors: Option<Vec<String>> = None;
         while survivors.as_ref().is_none_or(|left| left.is_empty() && natural.is_none()) {
             tokio::select! {
@@ -263,6 +264,26 @@ impl Observer {
             ending.reason = Some(format!("it could not be stopped: {}", survivors.join(", ")));
         }
         Conclusion { ending, survivors, wakes: stop.wakes }
+    }
+
+    /// Asks again whenever a later stop has a shorter grace.
+    async fn stop_work(&self, work: &dyn Work, mut grace: Duration) -> Vec<String> {
+        loop {
+            let hurried = self.grace_below(grace);
+            grace = tokio::select! {
+                biased;
+                survivors = work.stop(grace) => return survivors,
+                shorter = hurried => shorter,
+            };
+        }
+    }
+
+    async fn grace_below(&self, grace: Duration) -> Duration {
+        let shorter = move |state: &super::State| match &state.verdict {
+            Verdict::Stop(stop) if stop.grace < grace => Some(stop.grace),
+            _ => None,
+        };
+        self.job.0.state.find(shorter).await
     }
 
     /// Lets the next host finish the stop if this one dies. A failing store must not delay it.

@@ -19,7 +19,8 @@ pub trait Work: Send + Sync + 'static {
 
     /// Ends the work, by force after `grace`, and names whatever survived.
     ///
-    /// Also called after the end, to stop what was left behind.
+    /// Also called after the end, to stop what was left behind. If a later stop has a shorter
+    /// grace, this future is dropped and the method is called again.
     async fn stop(&self, grace: Duration) -> Vec<String>;
 
     /// After the end, waits until nothing is left behind. The job's scope closes then, or with
