@@ -68,6 +68,7 @@ pub(super) async fn until(job: &Job, pattern: &Regex) -> anyhow::Result<Option<S
     loop {
         let (ended, output) = (job.state().has_ended(), job.output());
         let page = output.read(cursor, PAGE_BYTES).await?;
+        let settled = recent.len();
         recent += &page.text;
         // Where a page merely stops, `$` must not match.
         let end = match recent.rfind('\n') {
@@ -78,17 +79,22 @@ pub(super) async fn until(job: &Job, pattern: &Regex) -> anyhow::Result<Option<S
             let found = found.as_str();
             return Ok(Some(found[..found.floor_char_boundary(QUOTED_BYTES)].to_owned()));
         }
+        // An unfinished line may yet be rewritten by `\r`, so its page is read again.
+        if page.more || page.text.ends_with('\n') {
+            cursor = page.next_cursor;
+        } else {
+            recent.truncate(settled);
+        }
         if recent.len() > 2 * LOOK_BACK {
             recent.drain(..recent.floor_char_boundary(recent.len() - 2 * LOOK_BACK));
             // One character stays as context, so that `^` does not match at the cut.
             searched_from = recent.ceil_char_boundary(1);
         }
-        cursor = page.next_cursor;
         match (page.more, ended) {
             (true, _) => tokio::task::yield_now().await,
             (false, true) => return Ok(None),
             (false, false) => tokio::select! {
-                () = output.grown(cursor) => {}
+                () = output.grown(page.next_cursor) => {}
                 () = super::ended(job) => {}
             },
         }

@@ -36,6 +36,17 @@ on_both! {
         has(&reply, json!({ "matched": "listening on 80", "state": "running" }));
     }
 
+    async fn until_sees_a_line_that_replaces_a_progress_bar(t) {
+        let job = t.start(&format!(r"printf '50%%\r'; {GATE}; echo done")).await;
+        t.until(&job, "50%").await;
+        let (reply, ()) = tokio::join!(biased; t.until(&job, "^done$"), async {
+            // A whole job's time, in which the wait reads the unfinished line.
+            t.run("true").await;
+            t.open_gate();
+        });
+        has(&reply, json!({ "matched": "done" }));
+    }
+
     async fn until_gives_way_to_the_jobs_end(t) {
         let job = t.start("echo crashed; exit 1").await;
         let reply = t.call("job_wait", json!({ "jobs": [job], "until": "ready" })).await;
