@@ -8,7 +8,8 @@ use std::time::Duration;
 
 use schemars::JsonSchema;
 use scopetree_host::{
-    Activation, DurationArg, Error, Job, NoArguments, Plugin, Reply, Tool, ToolCall, async_trait,
+    Activation, DurationArg, Error, ErrorCode, Job, NoArguments, Plugin, Reply, Tool, ToolCall,
+    async_trait,
 };
 use serde::Deserialize;
 use serde_json::json;
@@ -18,6 +19,8 @@ use self::report::{Part, REPLY_BYTES};
 
 const LARGEST_REPLY: usize = 4 << 20;
 const DEFAULT_GRACE: Duration = Duration::from_secs(3);
+/// How long after the grace `job_stop` waits for an end that a failing store may never record.
+const STOP_PATIENCE: Duration = Duration::from_secs(30);
 /// How long `job_input` waits for an answer, and the pause that it takes for the answer's end.
 const ANSWER_WAIT: Duration = Duration::from_secs(2);
 const ANSWER_PAUSE: Duration = Duration::from_millis(200);
@@ -153,12 +156,24 @@ struct StopArguments {
 async fn stop(call: ToolCall, arguments: StopArguments) -> anyhow::Result<Reply> {
     let job = call.job(&arguments.job).await?;
     Ok(Reply::later(async move {
-        let stopped = job.stop(arguments.grace.map_or(DEFAULT_GRACE, Duration::from)).await;
+        let grace = arguments.grace.map_or(DEFAULT_GRACE, Duration::from);
+        let limit = grace.saturating_add(STOP_PATIENCE);
+        let stopped = tokio::time::timeout(limit, job.stop(grace)).await;
+        let stopped = stopped.map_err(|_| unrecorded(&job, limit))?;
         let mut reply = json!(JobReport::unread(&call, &job).await);
         reply["outcome"] = json!(stopped.outcome);
         reply["survivors"] = json!(stopped.survivors);
         Ok(reply)
     }))
+}
+
+fn unrecorded(job: &Job, waited: Duration) -> Error {
+    let (id, alive) = (job.id(), job.status().live_processes);
+    let message = format!(
+        "the end of job {id} is not recorded after {waited:?}, as happens while the store fails or \
+         its disk is full; {alive} of its processes are alive, and the stop goes on"
+    );
+    Error::new(ErrorCode::Failed, message)
 }
 
 const LIST: &str = "Lists this session's jobs with their status, finished ones too.";

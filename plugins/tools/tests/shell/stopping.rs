@@ -3,6 +3,8 @@
 use std::{collections::HashSet, time::Duration};
 
 use futures::StreamExt;
+use scopetree_host::{Deadlines, Ending, Host, JobSpec, Work, async_trait};
+use scopetree_tools::Shell;
 
 use crate::support::*;
 
@@ -117,4 +119,31 @@ on_supervisor! {
         scopetree_process::Process::attach(t.host.scope(), dir).await?.stop(Duration::ZERO).await?;
         has(&t.wait(&ready["job"]).await, json!({ "state": "stopped" }));
     }
+}
+
+/// Its end comes long after a stop, as it does while the store fails.
+struct Late;
+
+#[async_trait]
+impl Work for Late {
+    async fn wait(&self) -> Ending {
+        tokio::time::sleep(Duration::from_secs(100)).await;
+        Ending::exited(0)
+    }
+
+    async fn stop(&self, _: Duration) -> Vec<String> {
+        Vec::new()
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_stop_whose_end_is_not_recorded_says_so_and_goes_on() {
+    let scratch = tempfile::tempdir().unwrap();
+    let host = Host::builder().deadlines(Deadlines::new().stop(Duration::from_secs(3600)));
+    let t = Fixture::new(host, scratch.path().to_owned(), Shell::new()).await;
+    let job = t.session.start_work(JobSpec::new("late"), async |_| Ok(Late)).await.unwrap();
+    let refusal = t.refused("job_stop", json!({ "job": job.id() })).await;
+    assert!(refusal.starts_with("failed") && refusal.contains("not recorded"), "{refusal}");
+    has(&t.wait(&json!(job.id())).await, json!({ "state": "stopped" }));
+    t.host.close().await.unwrap();
 }
