@@ -30,7 +30,8 @@ async fn results_that_nobody_reads_hold_no_descriptor() {
             let input = json!({ "command": "true", "stdin": stdin, "background": true });
             t.ends(&t.call("shell", input).await["job"]).await;
         }
-        eventually(|| descriptors() == before).await;
+        // The first job may still have had its socket when they were counted.
+        eventually(|| descriptors() <= before).await;
         let list = t.call("job_list", json!({})).await;
         assert!(list["jobs"].as_array().unwrap().iter().all(|job| job["state"] == "completed"));
         Ok(())
