@@ -7,7 +7,7 @@ use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use rusqlite::config::DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE as KEEP_LOG_ON_CLOSE;
-use rusqlite::{Connection, ErrorCode, OpenFlags, TransactionBehavior};
+use rusqlite::{Connection, ErrorCode, MAIN_DB, OpenFlags, TransactionBehavior};
 
 use crate::error::is_damage;
 use crate::{Durability, OpenError, SqliteOptions, int};
@@ -18,6 +18,8 @@ pub(crate) const FORMAT: i64 = MIGRATIONS.len() as i64;
 const APPLICATION_ID: i64 = u32::from_be_bytes(*b"scop") as i64;
 
 const SMALLEST_PAGE: u64 = 512;
+/// SQLite's limit on Unix, less the room that it keeps for `-journal`.
+const LONGEST_PATH: usize = 504;
 const OPEN_PATIENCE: Duration = Duration::from_secs(30);
 
 enum Failure {
@@ -37,6 +39,9 @@ pub(crate) fn open(
     options: &SqliteOptions,
 ) -> Result<(Connection, Connection), OpenError> {
     create_database(path).map_err(|error| OpenError::unavailable(path, error))?;
+    if path.is_dir() {
+        return Err(OpenError::unavailable(path, "it is a directory"));
+    }
     let began = Instant::now();
     loop {
         let error = match try_open(path, options) {
@@ -50,10 +55,22 @@ pub(crate) fn open(
         // Two hosts that both switch a new file to WAL get this without the busy handler's help.
         let busy = error.sqlite_error_code() == Some(ErrorCode::DatabaseBusy);
         if !busy || began.elapsed() > OPEN_PATIENCE {
-            return Err(OpenError::unavailable(path, error));
+            return Err(explain(path, error));
         }
         std::thread::sleep(Duration::from_millis(1));
     }
+}
+
+/// SQLite has one message for many causes.
+fn explain(path: &Path, error: rusqlite::Error) -> OpenError {
+    let cause = match error.sqlite_error_code() {
+        Some(ErrorCode::ReadOnly) => "its directory or one of its files is read-only".to_owned(),
+        Some(ErrorCode::CannotOpen) if path.as_os_str().len() > LONGEST_PATH => {
+            format!("SQLite takes no path longer than {LONGEST_PATH} bytes")
+        }
+        _ => return OpenError::unavailable(path, error),
+    };
+    OpenError::unavailable(path, cause)
 }
 
 fn try_open(path: &Path, options: &SqliteOptions) -> Result<(Connection, Connection), Failure> {
@@ -65,6 +82,10 @@ fn try_open(path: &Path, options: &SqliteOptions) -> Result<(Connection, Connect
         return Err(damaged(format!("it has only {file_bytes} bytes")));
     }
     let mut writer = connect(path)?;
+    // SQLite falls back to reading, and its first read would leave a read-only log behind.
+    if writer.is_readonly(MAIN_DB)? {
+        return Err(Failure::Refused(OpenError::unavailable(path, "it is read-only")));
+    }
     // Closing would otherwise copy a dead writer's log into a file that is being refused.
     writer.set_db_config(KEEP_LOG_ON_CLOSE, log_bytes > 0)?;
     let format = format_of(&writer, path)?;
@@ -172,5 +193,8 @@ pub(crate) fn create_private_dir(path: &Path) -> io::Result<()> {
     let mut builder = DirBuilder::new();
     #[cfg(unix)]
     std::os::unix::fs::DirBuilderExt::mode(&mut builder, 0o700);
-    builder.recursive(true).create(path)
+    builder.recursive(true).create(path).map_err(|error| match error.kind() {
+        io::ErrorKind::AlreadyExists => io::Error::from(io::ErrorKind::NotADirectory),
+        _ => error,
+    })
 }

@@ -116,6 +116,38 @@ async fn a_path_that_is_no_directory_is_named() {
     assert!(error.to_string().contains(file.path().to_str().unwrap()), "{error}");
 }
 
+#[cfg(target_os = "linux")]
+#[tokio::test]
+async fn an_unusable_path_is_refused_with_its_cause() {
+    let root = tempdir().unwrap();
+    std::fs::write(root.path().join("file"), "").unwrap();
+    std::fs::create_dir_all(root.path().join("taken/store.db")).unwrap();
+    let long = "long-name/".repeat(60);
+    let cases =
+        [("file", "not a directory"), ("taken", "is a directory"), (long.as_str(), "longer than")];
+    for (dir, cause) in cases {
+        let error = SqliteStore::open(root.path().join(dir)).await.unwrap_err();
+        let message = format!("{:#}", anyhow::Error::from(error));
+        assert!(message.contains(cause), "{message}");
+    }
+}
+
+#[cfg(unix)]
+#[tokio::test]
+async fn a_read_only_file_is_refused_untouched() {
+    use std::os::unix::fs::PermissionsExt;
+    let dir = used_store().await;
+    let path = dir.path().join("store.db");
+    std::fs::set_permissions(&path, std::fs::Permissions::from_mode(0o400)).unwrap();
+    // Root writes to it regardless.
+    if std::fs::OpenOptions::new().write(true).open(&path).is_ok() {
+        SqliteStore::open(dir.path()).await.unwrap().commit(&[]).await.unwrap();
+    } else {
+        let message = format!("{:#}", anyhow::Error::from(refused_untouched(dir.path()).await));
+        assert!(message.contains("read-only"), "{message}");
+    }
+}
+
 #[cfg(unix)]
 #[tokio::test]
 async fn files_are_private() {
