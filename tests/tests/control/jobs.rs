@@ -168,4 +168,6 @@ async fn an_unknown_job_is_bad_usage_and_looking_creates_nothing() {
         assert!(stderr.contains("there is no job job_nope"), "{stderr}");
     }
     assert!(!sandbox.state().exists());
+    assert!(stdout(&sandbox, &["jobs", "--state", "."]).await.starts_with("no jobs in "));
+    assert!(!sandbox.cwd().join("store.db").exists());
 }

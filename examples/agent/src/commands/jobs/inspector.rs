@@ -20,7 +20,7 @@ pub(super) struct Inspector {
 impl Inspector {
     pub(super) async fn open(context: &Context) -> Result<Self, Failure> {
         let state = context.state_dir()?;
-        let host = match state.try_exists() {
+        let host = match state.join("store.db").try_exists() {
             // An empty host answers the same, and looking creates nothing.
             Ok(false) => Host::builder().parent(&context.scope).build().await?,
             _ => context.open_host(&StoreSettings::keep_all()).await?,
