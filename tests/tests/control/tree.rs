@@ -8,7 +8,9 @@ async fn it_shows_plugins_sessions_jobs_processes_and_what_holds_the_query() {
     let sandbox = sandbox!();
     let Held { run, session, job } = Held::by_script(&sandbox, &subagent_script(), &[]).await;
 
-    let [host] = &until_json(&sandbox, &["tree"], "\"tree\"").await[..] else { panic!("one host") };
+    // The command can write its file before the host has taken note of its launch.
+    let hosts = until_json(&sandbox, &["tree"], "containment").await;
+    let [host] = &hosts[..] else { panic!("one host") };
     let (location, nodes) = (&host["locations"][0], host["tree"]["nodes"].as_array().unwrap());
     assert_eq!((&host["pid"], &location["cwd"]), (&json!(run.pid()), &json!(sandbox.cwd())));
     assert_eq!(location["plugins"][1], json!({"id": "shell", "active": true, "error": null}));
