@@ -131,6 +131,33 @@ async fn a_subagent_is_resumed_under_the_same_notice_up_to_three_times() {
 }
 
 #[tokio::test]
+async fn a_subagent_that_is_not_carried_on_leaves_no_job_running() {
+    let nested = [
+        script("subagent", "prompt = 'delegate', background = true").as_str(),
+        "[[subagent]]\nprompt = 'delegate'\n[[subagent.step]]\n",
+        "call = [{ tool = 'subagent', input = { prompt = 'work' } }]\n",
+        "[[subagent]]\nprompt = 'work'\n[[subagent.step]]\n",
+        "call = [{ tool = 'shell', input = { command = 'echo >>began; sleep 600' } }]\n",
+    ]
+    .concat();
+    for (stopping, recoveries, state) in [(true, 0, JobState::Stopped), (false, 3, JobState::Lost)]
+    {
+        let sandbox = sandbox!();
+        let (run, session) = start_held(&sandbox, &nested).await;
+        kill(run).await;
+        let mut outer = stored_jobs(&sandbox).await.remove(0);
+        (outer.stopping, outer.recoveries) = (stopping, recoveries);
+        let store = SqliteStore::open(sandbox.state()).await.unwrap();
+        store.commit(&[scopetree_host::store::Write::PutJob(Box::new(outer))]).await.unwrap();
+
+        resume(&sandbox, &session).finish().await.expect_code(0);
+        let jobs = stored_jobs(&sandbox).await;
+        assert_eq!((jobs.len(), jobs[0].status.state), (3, state));
+        assert!(jobs.iter().all(|job| job.status.state.has_ended()), "{jobs:#?}");
+    }
+}
+
+#[tokio::test]
 async fn hosts_share_a_directory_and_take_no_live_job_for_lost() {
     let sandbox = sandbox!();
     let (run, session) = start_held(&sandbox, &background("true", "")).await;

@@ -315,7 +315,9 @@ impl Observer {
             None => self.tail(scope).await,
         };
         record.file_bytes = self.host().files.size(self.job.id());
-        self.host().commit_surely(&[Write::PutJob(record.clone().into())]).await?;
+        let mut writes = super::recovery::orphans_of(self.host(), &record).await;
+        writes.push(Write::PutJob(record.clone().into()));
+        self.host().commit_surely(&writes).await?;
         self.session.job_ended(&self.job, wakes, || {
             self.job.0.state.update(|state| (state.record, state.observed) = (record, false));
         });

@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use super::{Observer, Stop};
+use crate::host::Shared;
 use crate::store::{JobFilter, JobQuery, JobRecord, Write};
-use crate::{Ending, Error, Event, Job, JobState, Recovered, Runner, Session};
+use crate::{Ending, Error, Event, Job, JobState, Recovered, Runner, Session, SessionId};
 
 pub(crate) const HOST_DIED: &str = "its host died while it ran; it was not run again";
 
@@ -77,6 +78,47 @@ async fn recover_job(session: &Session, mut record: JobRecord) -> Result<(), Err
         }
     }
     Ok(())
+}
+
+/// The endings of what a dead host left running under `ended`, at any depth.
+///
+/// A recovered subagent can end before it has opened its session, and then nothing ever will.
+/// Detached and remote jobs may still be alive, so they stay as they are.
+pub(crate) async fn orphans_of(host: &Shared, ended: &JobRecord) -> Vec<Write> {
+    let (mut writes, mut sessions) = (Vec::new(), Vec::new());
+    if ended.recoveries > 0 {
+        sessions.extend(ended.subagent_session());
+    }
+    while let Some(id) = sessions.pop() {
+        let jobs = left_running(host, &id).await.unwrap_or_else(|error| {
+            tracing::warn!(session = %id, "its jobs stay listed as running: {error}");
+            Vec::new()
+        });
+        for mut job in jobs {
+            match job.subagent_session() {
+                Some(session) => sessions.push(session),
+                None if job.recoverable => continue,
+                None => {}
+            }
+            job.status.state = if job.stopping { JobState::Stopped } else { JobState::Lost };
+            job.status.reason = Some(HOST_DIED.to_owned());
+            job.status.live_processes = 0;
+            job.status.duration_ms = host.clock.now_ms().saturating_sub(job.started_ms);
+            job.file_bytes = host.files.size(&job.status.job);
+            writes.push(Write::PutJob(Box::new(job)));
+        }
+    }
+    writes
+}
+
+/// The session's running jobs, unless a host has it open.
+async fn left_running(host: &Shared, id: &SessionId) -> Result<Vec<JobRecord>, Error> {
+    let session = host.retry_briefly(|| host.store.session(id)).await?;
+    if session.is_none_or(|session| session.owner.is_some()) {
+        return Ok(Vec::new());
+    }
+    let query = JobQuery::new(JobFilter::Running).session(id);
+    host.retry_briefly(|| host.store.jobs(&query)).await
 }
 
 async fn runner_for(session: &Session, record: &JobRecord) -> Option<Arc<dyn Runner>> {

@@ -61,6 +61,16 @@ struct Assignment {
     prompt: String,
 }
 
+impl JobRecord {
+    /// The subagent's own session, if this job is one that can be resumed.
+    pub(crate) fn subagent_session(&self) -> Option<SessionId> {
+        if self.runner.as_deref() != Some(RUNNER) {
+            return None;
+        }
+        Some(Assignment::deserialize(&self.runner_state).ok()?.session)
+    }
+}
+
 impl Session {
     /// Starts a subagent as a job, whose text is the subagent's final answer.
     ///
