@@ -98,3 +98,15 @@ async fn no_config_is_read_from_the_working_directory() {
     Running::start(&mut command).finish().await.expect_code(0);
     Running::start(command.env("XDG_CONFIG_HOME", ".")).finish().await.expect_code(0);
 }
+
+#[cfg(not(feature = "temporal"))]
+#[tokio::test]
+async fn a_build_without_remote_jobs_says_how_to_get_them() {
+    let sandbox = sandbox!();
+    let worker = sandbox.run(["worker"]).await;
+    sandbox.write_config("[[plugin]]\nid = 'temporal'");
+    let run = sandbox.run_script("[[step]]\nsay = 'hello'", &[]).finish().await;
+    for refused in [worker, run] {
+        assert!(refused.expect_code(2).stderr.contains("--features temporal"));
+    }
+}
