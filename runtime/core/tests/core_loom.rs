@@ -157,6 +157,27 @@ fn child_close_against_parent_close() {
 }
 
 #[test]
+fn reuse_of_a_closed_child_against_parent_close() {
+    model(TWO_THREADS, || {
+        let (root, runs) = (Scope::root("root"), Count::default());
+        let scope = root.clone();
+        let closer = spawn({
+            let runs = runs.clone();
+            move || {
+                block_on(scope.close()).unwrap();
+                runs.get()
+            }
+        });
+        block_on(root.child("first").close()).unwrap();
+        let second = root.child("second");
+        let was_in_time = !second.is_closing() && runs.on_close(&second);
+        let runs_by_close = closer.join().unwrap();
+        assert!(second.is_closed());
+        assert!(!was_in_time || runs_by_close == 1);
+    });
+}
+
+#[test]
 fn dropped_handle_against_completion_and_close() {
     for (options, fails) in [(ScopeOptions::new(), false), (ScopeOptions::new().parallel(), true)] {
         model(THREE_THREADS, move || {

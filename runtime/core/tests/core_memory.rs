@@ -47,6 +47,19 @@ async fn a_scope_that_sees_a_million_children_stays_flat() {
     let growth = heap::growth_during(burst).await;
     assert!(growth < 16 * 1024, "a burst left {growth} bytes behind");
 
+    // A scope keeps a closed child for reuse, and that refers back to it.
+    let nested = async {
+        for _ in 0..1000 {
+            let outer = root.child("outer");
+            outer.child("inner").close().await.unwrap();
+            outer.close().await.unwrap();
+            let body = async |scope: Scope| Ok(scope.child("inner").close().await?);
+            root.fork("outer", body).join().await.unwrap();
+        }
+    };
+    let growth = heap::growth_during(nested).await;
+    assert!(growth < 16 * 1024, "nested scopes left {growth} bytes behind");
+
     let cause = root.close().await.unwrap_err();
     assert_eq!(cause.reasons().len() + cause.omitted(), 101_000);
 }

@@ -30,10 +30,11 @@ pub(super) fn enter<R>(
     let traced = node.as_ref().filter(|node| node.has(flag::TRACED));
     let _span = traced.and_then(|node| enter_span(node));
     // This fails only while the thread is exiting, and then the handle stays where it is.
-    let lent = ENTERED.try_with(|entered| entered.borrow_mut().extend(node.take())).is_ok();
+    let lend = |entered: &RefCell<Vec<_>>| node.take().map(|node| entered.borrow_mut().push(node));
+    let lent = matches!(ENTERED.try_with(lend), Ok(Some(())));
     let result = catch_unwind(AssertUnwindSafe(code));
     if lent {
-        *node = ENTERED.with(|entered| entered.borrow_mut().pop());
+        *node = ENTERED.try_with(|entered| entered.borrow_mut().pop()).ok().flatten();
     }
     result
 }

@@ -48,7 +48,18 @@ impl Entries {
     #[inline]
     pub(super) fn push_child(&mut self, child: Arc<Node>) {
         child.slot.store(self.slots.len() as u32, Relaxed);
-        self.slots.extend([Entry::Child(Some(child))]);
+        // Where `push` cannot grow, the entry is written in place. Otherwise it is built on the
+        // stack and read back in one piece, which stalls the processor.
+        if self.slots.len() < self.slots.capacity() {
+            self.slots.push(Entry::Child(Some(child)));
+        } else {
+            self.grow_with(child);
+        }
+    }
+
+    #[inline(never)]
+    fn grow_with(&mut self, child: Arc<Node>) {
+        self.slots.push(Entry::Child(Some(child)));
     }
 
     pub(super) fn push_finalizer(&mut self, finalizer: Finalizer) {
@@ -105,9 +116,14 @@ impl Entries {
     #[inline]
     pub(super) fn remove(&mut self, child: &Node) -> Option<Arc<Node>> {
         let index = child.slot.load(Relaxed) as usize;
+        let is_top = index + 1 == self.slots.len();
         let Entry::Child(slot) = self.slots.get_mut(index)? else { return None };
         let removed = slot.take_if(|held| std::ptr::eq(&**held, child))?;
-        self.gaps += 1;
+        if is_top {
+            self.pop_gap();
+        } else {
+            self.gaps += 1;
+        }
         self.trim();
         let live = self.slots.len() - self.gaps as usize;
         // Children that are awaited are about to leave as well, so moving them would be wasted.
@@ -120,11 +136,16 @@ impl Entries {
     #[inline]
     fn trim(&mut self) {
         while self.slots.last().is_some_and(Entry::is_gap) {
-            // A gap owns nothing, and this skips the call that would find that out.
-            mem::forget(self.slots.pop());
+            self.pop_gap();
             self.gaps -= 1;
         }
         self.unvisited = self.unvisited.min(self.slots.len() as u32);
+    }
+
+    #[inline]
+    fn pop_gap(&mut self) {
+        // A gap owns nothing, and this skips the call that would find that out.
+        mem::forget(self.slots.pop());
     }
 
     #[cold]

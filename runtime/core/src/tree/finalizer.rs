@@ -7,6 +7,8 @@ use std::task::{Context, Poll, ready};
 
 use pin_project_lite::pin_project;
 
+use super::rt::MutexGuard;
+use super::state::State;
 use super::{Admission, Kind, Node, Origin, Task, flag, rt};
 use crate::{Cause, Exit};
 
@@ -121,17 +123,30 @@ impl Node {
     /// Adds a finalizer. It runs in any case; the error says that the node was already closing.
     #[inline]
     pub(crate) fn defer(self: &Arc<Self>, finalizer: Finalizer) -> Result<(), Cause> {
-        let location = finalizer.location();
         let mut state = self.lock();
-        let flags = self.flags();
-        if flags & flag::CLOSED == 0 {
+        if self.has(flag::CLOSING) {
+            return Err(self.defer_late(state, finalizer));
+        }
+        self.set(&mut state, flag::USED, 0);
+        state.push_finalizer(finalizer);
+        Ok(())
+    }
+
+    #[cold]
+    fn defer_late(
+        self: &Arc<Self>,
+        mut state: MutexGuard<'_, State>,
+        finalizer: Finalizer,
+    ) -> Cause {
+        let location = finalizer.location();
+        if self.has(flag::CLOSED) {
+            drop(state);
+            finalizer.spawn(self, self.exit());
+        } else {
             self.set(&mut state, flag::USED, 0);
             state.push_finalizer(finalizer);
             drop(state);
-        } else {
-            drop(state);
-            finalizer.spawn(self, self.exit());
         }
-        if flags & flag::CLOSING == 0 { Ok(()) } else { Err(self.refusal(location)) }
+        self.refusal(location)
     }
 }

@@ -153,6 +153,7 @@ impl Node {
             if is_left_to_handle() && !state.has_extra() && state.owns_nothing() {
                 self.set(&mut state, closed, flag::BODY);
                 let _own_waker = state.driver.take();
+                let _spare = self.take_spare(&mut state);
                 drop(state);
                 return true;
             }
@@ -163,13 +164,15 @@ impl Node {
             return false;
         }
         let _own_waker = state.driver.take();
+        let _spare = self.take_spare(&mut state);
         if state.has_extra() {
             self.finish_with_extra(closed, state, parent_state);
             return true;
         }
         self.set(&mut state, closed, flag::BODY | flag::HELD);
+        let is_blank = state.is_blank();
         drop(state);
-        let closer = parent_state.as_mut().and_then(|parent_state| self.leave(parent_state));
+        let closer = parent_state.as_mut().and_then(|siblings| self.leave(siblings, is_blank));
         drop(parent_state);
         if let Some(closer) = closer {
             closer.wake();
@@ -179,13 +182,16 @@ impl Node {
 
     /// Leaves the parent's entries. Returns its closer if this was the last child awaited.
     #[inline]
-    fn leave(&self, parent_state: &mut State) -> Option<Waker> {
-        let siblings = parent_state.entries();
+    fn leave(&self, parent_state: &mut State, is_blank: bool) -> Option<Waker> {
         // The caller has a handle too, so this is not the node's last.
-        drop(siblings.remove(self)?);
+        let entry = parent_state.entries().remove(self)?;
         if !self.has(flag::AWAITED) {
+            if is_blank && let Some(parent) = &self.parent {
+                parent.keep_spare(parent_state, entry);
+            }
             return None;
         }
+        let siblings = parent_state.entries();
         siblings.awaited -= 1;
         if siblings.awaited == 0 { parent_state.driver.take() } else { None }
     }
@@ -223,7 +229,7 @@ impl Node {
         }
         self.set(&mut state, closed, flag::BODY | flag::HELD);
         drop(state);
-        wakeups.add(parent_state.as_mut().and_then(|parent_state| self.leave(parent_state)));
+        wakeups.add(parent_state.as_mut().and_then(|siblings| self.leave(siblings, false)));
         drop(parent_state);
 
         let is_heard = self.is_observed_by(Observer::Waiting) || self.has(flag::AWAITED);

@@ -14,6 +14,9 @@
 //!    whoever sets `DRIVEN`. A closing node always has one, or a parent that is about to become it.
 //!    A driver that is dropped hands its work to a task.
 //! 6. A node becomes closed only when it has no entries, and gains none afterwards.
+//! 7. A node may keep one closed child that holds nothing, so that scopes opened one after another
+//!    share an allocation. It is reused only if no other handle on it is left, and is let go when
+//!    the node closes, since the two refer to each other.
 
 mod body;
 

@@ -39,6 +39,8 @@ pub(crate) mod flag {
     pub(crate) const FAIL_FAST: u16 = 1 << 13;
     /// A handle exists, and will remove the node from its parent if need be (invariant 1).
     pub(crate) const HELD: u16 = 1 << 14;
+    /// The node keeps a closed child for reuse (invariant 7).
+    pub(crate) const SPARE: u16 = 1 << 15;
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -58,6 +60,12 @@ pub(crate) enum Kind {
 impl Kind {
     pub(crate) fn is_shielded(self) -> bool {
         matches!(self, Self::Region | Self::Finalizer)
+    }
+
+    /// The other kinds end on a task of their own, and their handles usually outlast them.
+    #[inline]
+    fn is_reused(self) -> bool {
+        matches!(self, Self::Plain | Self::Inline)
     }
 }
 
@@ -106,6 +114,20 @@ impl Origin {
     pub(crate) fn with(self, options: ScopeOptions) -> Self {
         Self { options, ..self }
     }
+
+    /// The flags and the observer that the node starts with.
+    #[inline]
+    fn start(&self) -> (u16, Observer) {
+        let with_body = flag::BODY | flag::DRIVEN;
+        let (flags, observer) = match self.kind {
+            Kind::Plain => (0, Observer::Nobody),
+            Kind::Inline => (with_body, Observer::Waiting),
+            Kind::Fiber => (with_body | flag::HELD, Observer::Holding),
+            Kind::Region => (with_body | flag::HELD, Observer::Waiting),
+            Kind::Finalizer => (with_body, Observer::Nobody),
+        };
+        (flags | self.options.flags, observer)
+    }
 }
 
 pub(crate) struct Node {
@@ -124,19 +146,16 @@ pub(crate) struct Node {
     _padding: [usize; 2],
 }
 
+#[inline]
+fn may_trace() -> bool {
+    tracing::level_enabled!(tracing::Level::INFO)
+}
+
 impl Node {
     #[inline(always)]
     fn new(parent: Option<&Arc<Node>>, origin: Origin) -> Arc<Self> {
-        let Origin { name, kind, options, location } = origin;
-        let with_body = flag::BODY | flag::DRIVEN;
-        let (mut flags, observer) = match kind {
-            Kind::Plain => (0, Observer::Nobody),
-            Kind::Inline => (with_body, Observer::Waiting),
-            Kind::Fiber => (with_body | flag::HELD, Observer::Holding),
-            Kind::Region => (with_body | flag::HELD, Observer::Waiting),
-            Kind::Finalizer => (with_body, Observer::Nobody),
-        };
-        flags |= options.flags;
+        let (flags, observer) = origin.start();
+        let Origin { name, kind, location, .. } = origin;
         let (parent, born) = (parent.cloned(), Instant::now());
         let node = Arc::new(Self {
             name,
@@ -150,7 +169,7 @@ impl Node {
             state: Mutex::new(State::new()),
             _padding: [0; 2],
         });
-        if tracing::level_enabled!(tracing::Level::INFO) {
+        if may_trace() {
             node.start_span();
         }
         node
@@ -185,7 +204,55 @@ impl Node {
         origin: Origin,
         admission: Admission,
     ) -> Result<Arc<Self>, Arc<Self>> {
+        if origin.kind.is_reused()
+            && self.has(flag::SPARE)
+            && !may_trace()
+            && let Some(child) = self.reuse_spare(&origin)
+        {
+            return Ok(child);
+        }
         self.adopt(Self::new(Some(self), origin), admission)
+    }
+
+    /// Makes the spare into a new child, unless somebody can still see it (invariant 7).
+    #[inline]
+    fn reuse_spare(&self, origin: &Origin) -> Option<Arc<Self>> {
+        let born = Instant::now();
+        // Declared first, so that a spare which is no use is dropped after the lock (invariant 4).
+        let mut child;
+        let mut state = self.lock();
+        child = self.take_spare(&mut state)?;
+        let node = Arc::get_mut(&mut child)?;
+        if self.has(flag::CLOSING) || !node.state.get_mut().is_ok_and(|state| state.is_blank()) {
+            return None;
+        }
+        let (flags, observer) = origin.start();
+        node.name = origin.name.clone();
+        node.kind = origin.kind;
+        node.location = origin.location;
+        node.born = born;
+        node.flags = AtomicU16::new(flags);
+        node.observer = AtomicU8::new(observer as u8);
+        state.entries().push_child(child.clone());
+        Some(child)
+    }
+
+    /// Keeps a child that has just left, if it is worth reusing (invariant 7).
+    #[inline]
+    pub(super) fn keep_spare(&self, state: &mut State, child: Arc<Self>) {
+        if child.kind.is_reused() && !self.has(flag::SPARE | flag::CLOSING) {
+            self.set(state, flag::SPARE, 0);
+            *state.spare() = Some(child);
+        }
+    }
+
+    #[inline]
+    pub(super) fn take_spare(&self, state: &mut State) -> Option<Arc<Self>> {
+        if !self.has(flag::SPARE) {
+            return None;
+        }
+        self.set(state, 0, flag::SPARE);
+        state.spare().take()
     }
 
     fn adopt(&self, child: Arc<Self>, admission: Admission) -> Result<Arc<Self>, Arc<Self>> {

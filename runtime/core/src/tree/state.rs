@@ -32,6 +32,7 @@ enum Rest {
 struct Boxed {
     entries: Entries,
     extra: Option<Box<Extra>>,
+    spare: Option<Arc<Node>>,
 }
 
 /// What a node needs only if it fails, or is observed or traced.
@@ -113,6 +114,18 @@ impl State {
     #[inline]
     pub(super) fn entries(&mut self) -> &mut Entries {
         &mut self.boxed().entries
+    }
+
+    /// A closed child that is kept for reuse (invariant 7).
+    #[inline]
+    pub(super) fn spare(&mut self) -> &mut Option<Arc<Node>> {
+        &mut self.boxed().spare
+    }
+
+    /// Whether it is just as `new` made it.
+    #[inline]
+    pub(super) fn is_blank(&self) -> bool {
+        self.driver.is_none() && matches!(self.rest, Rest::Boxed(None))
     }
 
     #[inline]

@@ -11,6 +11,7 @@ mod failures;
 mod inspection;
 mod layers;
 mod random_trees;
+mod reuse;
 mod scale;
 mod support;
 mod with_tokio;
