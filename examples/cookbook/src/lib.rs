@@ -9,6 +9,8 @@ macro_rules! manual {
 }
 
 manual! {
+    core_alone: "docs/core.md",
+    effect: "docs/effect.md",
     embedding: "docs/embedding.md",
     models: "docs/models.md",
     plugins: "docs/plugins.md",
