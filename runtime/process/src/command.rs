@@ -55,6 +55,7 @@ pub enum SpawnError {
     Invalid(String),
     /// The working directory is missing, or is not a directory.
     #[error("cannot work in {}: {error}", .path.display())]
+    #[non_exhaustive]
     Directory {
         /// The directory.
         path: PathBuf,
@@ -63,6 +64,7 @@ pub enum SpawnError {
     },
     /// The log could not be created.
     #[error("cannot create a log in {}: {error}", .path.display())]
+    #[non_exhaustive]
     Log {
         /// The log's directory.
         path: PathBuf,
@@ -71,6 +73,7 @@ pub enum SpawnError {
     },
     /// The program is missing or cannot be run, or the system has no descriptor or process to spare.
     #[error("cannot start {program}: {error}")]
+    #[non_exhaustive]
     Launch {
         /// The program.
         program: String,
