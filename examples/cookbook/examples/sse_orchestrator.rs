@@ -13,7 +13,7 @@ use axum::routing::{get, post};
 use futures::{Stream, StreamExt};
 use scopetree_host::testing::ScriptedModel;
 use scopetree_host::{
-    Agent, Cursor, Error, ErrorCode, Host, Location, PluginEntry, SessionOptions,
+    Agent, Cursor, Error, ErrorCode, Host, Location, ModelReply, PluginEntry, SessionOptions,
 };
 use scopetree_tools::Shell;
 use serde_json::{Value, json};
@@ -30,6 +30,7 @@ struct App {
 
 fn refusal(error: Error) -> Refusal {
     let status = match error.code() {
+        ErrorCode::InvalidArgument => StatusCode::BAD_REQUEST,
         ErrorCode::UnknownSession => StatusCode::NOT_FOUND,
         ErrorCode::LimitReached => StatusCode::TOO_MANY_REQUESTS,
         _ => StatusCode::SERVICE_UNAVAILABLE,
@@ -61,8 +62,10 @@ async fn events(
 async fn main() -> anyhow::Result<()> {
     let model = ScriptedModel::new()
         .call("shell", json!({ "command": "sleep 0.3; echo built", "background": true }))
-        .say("Building.")
-        .say("The build is done.");
+        .otherwise(|messages| {
+            let heard = messages.iter().any(|message| !message.ended_jobs().is_empty());
+            ModelReply::text(if heard { "The build is done." } else { "Building." })
+        });
     scopetree::scoped("orchestrator", async |scope| {
         // The host is added after the server's scope, so it closes first and ends the streams.
         let server = scope.child("server");
