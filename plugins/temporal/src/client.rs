@@ -183,6 +183,20 @@ impl Client {
         bounded(cancelled).await
     }
 
+    /// Ends the activity without a result. Its worker finds out with the next heartbeat.
+    pub(crate) async fn terminate(&self, id: &str, reason: &str) -> Result<(), Fault> {
+        let request = service::TerminateActivityExecutionRequest {
+            namespace: self.namespace.clone(),
+            identity: self.options.identity.clone(),
+            activity_id: id.to_owned(),
+            request_id: id.to_owned(),
+            reason: reason.to_owned(),
+            ..Default::default()
+        };
+        let mut connection = self.connection().await?;
+        bounded(connection.terminate_activity_execution(request.into_request())).await.map(drop)
+    }
+
     /// Reports on a job that a worker runs, and says whether it is to be stopped.
     pub(crate) async fn heartbeat(&self, token: &[u8], report: &Report) -> Result<bool, Fault> {
         let request = service::RecordActivityTaskHeartbeatRequest {

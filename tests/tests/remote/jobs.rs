@@ -91,6 +91,24 @@ async fn a_stop_ends_the_whole_tree_after_the_grace_that_was_asked_for() {
 
 #[tokio::test]
 #[ignore = "needs the Temporal CLI"]
+async fn a_later_stop_cuts_a_long_grace_short() {
+    let fleet = Fleet::start().await;
+    let host = host(fleet.plugin()).await;
+    let job = submit(&host, &format!("trap 'echo >> asked' TERM; {GATED}")).await;
+    fleet.lines("started", 1).await;
+    let patient = call(&host, "job_stop", json!({ "job": job, "grace": "1h" }));
+    let hurried = async {
+        fleet.lines("asked", 1).await;
+        call(&host, "job_stop", json!({ "job": job, "grace": 0 })).await
+    };
+    let (patient, _) = tokio::join!(patient, hurried);
+    assert_eq!(patient["outcome"], "incomplete", "{patient}");
+    fleet.until_no_job_process().await;
+    host.close().await;
+}
+
+#[tokio::test]
+#[ignore = "needs the Temporal CLI"]
 async fn a_flood_of_output_keeps_its_end_and_counts_the_rest() {
     let fleet = Fleet::start().await;
     let host = host(fleet.plugin()).await;

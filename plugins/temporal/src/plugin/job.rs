@@ -1,7 +1,7 @@
 //! One activity as the host's kind of job.
 
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use scopetree::Scope;
@@ -32,6 +32,8 @@ pub(super) struct RemoteJob {
     timeouts: Timeouts,
     mirror: Arc<Mirror>,
     fate: watch::Sender<Fate>,
+    /// When the first stop was asked for, and its grace.
+    first_stop: OnceLock<(Instant, Duration)>,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -51,7 +53,8 @@ impl RemoteJob {
     ) -> std::io::Result<Self> {
         let (id, dir) = (context.id().to_string(), context.dir()?);
         let mirror = Arc::new(Mirror::open(client.clone(), &id, &dir));
-        Ok(Self { client, id, dir, ticket, timeouts, mirror, fate: watch::Sender::new(Fate::Open) })
+        let (fate, first_stop) = (watch::Sender::new(Fate::Open), OnceLock::new());
+        Ok(Self { client, id, dir, ticket, timeouts, mirror, fate, first_stop })
     }
 
     /// An error means that nothing will run.
@@ -181,6 +184,25 @@ impl RemoteJob {
         }
         *problem = None;
     }
+
+    /// Whether an earlier stop's grace runs on for longer than a stop with this one can wait.
+    fn hurries(&self, grace: Duration) -> bool {
+        let (asked, first) = *self.first_stop.get_or_init(|| (Instant::now(), grace));
+        first.saturating_sub(asked.elapsed()) > grace.saturating_add(2 * BRIEFLY)
+    }
+
+    /// Temporal passes on only the first cancellation, so a shorter grace cannot reach the worker.
+    /// A termination does, at the price of the result.
+    async fn terminate_after(&self, grace: Duration) -> Outcome {
+        let mut patience = grace.saturating_add(BRIEFLY);
+        loop {
+            if let Ok(outcome) = timeout(patience, self.poll_outcome()).await {
+                return outcome;
+            }
+            let _ = self.client.terminate(&self.id, "a later stop had a shorter grace").await;
+            patience = BRIEFLY;
+        }
+    }
 }
 
 fn ending(report: &Report) -> Ending {
@@ -226,10 +248,15 @@ impl Work for RemoteJob {
 
     async fn stop(&self, grace: Duration) -> Vec<String> {
         let (mut fate, mut problem) = (self.fate.subscribe(), None);
+        let hurries = self.hurries(grace);
         let ask = async {
             self.cancel(grace, &mut problem).await;
+            let outcome = match hurries {
+                true => self.terminate_after(grace).await,
+                false => self.poll_outcome().await,
+            };
             // This ends the wait too if `wait` has given up.
-            self.close(self.poll_outcome().await)
+            self.close(outcome)
         };
         tokio::select! {
             biased;

@@ -154,6 +154,7 @@ impl Run<'_> {
             biased;
             stopped = self.process.stop(grace) => stopped,
             () = self.executor.halt.cancelled() => self.process.stop(Command::DEFAULT_GRACE).await,
+            () = self.disowned(), if end == End::Stopped => self.process.stop(Duration::ZERO).await,
         };
         let status = self.process.status();
         let mut survivors = Vec::new();
@@ -180,6 +181,12 @@ impl Run<'_> {
     async fn recalled(&self) -> Recall {
         let mut recall = self.recall.subscribe();
         recall.wait_for(Option::is_some).await.ok().and_then(|why| *why).unwrap_or(Recall::Disowned)
+    }
+
+    /// Nobody waits for the job any more, so the rest of a stop's grace is not owed.
+    async fn disowned(&self) {
+        let mut recall = self.recall.subscribe();
+        let _ = recall.wait_for(|why| matches!(why, Some(Recall::Disowned))).await;
     }
 
     /// A stop arrives only as the answer to a heartbeat, so a silent job beats too.
