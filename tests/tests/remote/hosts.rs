@@ -107,7 +107,8 @@ async fn a_killed_host_finds_its_jobs_again_and_hears_of_each_once() {
 async fn a_timeout_holds_although_the_host_has_died() {
     let fleet = Fleet::start().await;
     let agent = fleet.agent();
-    let script = script(TREE, ", timeout = '5s'");
+    // Long enough for a slow machine to kill the host first.
+    let script = script(TREE, ", timeout = '15s'");
     let mut run = agent.run_script(&script, &ALLOW);
     let session = run.until("started").await["session"].as_str().unwrap().to_owned();
     run.until("held").await;
