@@ -10,7 +10,7 @@
 //! # #[tokio::main] async fn main() -> anyhow::Result<()> {
 //! let host = Host::builder().build().await?;
 //! let location = host.location(".")?;
-//! location.activate([McpPlugin::new("notes", "notes-server").arg("--stdio")]).await?;
+//! location.activate([McpPlugin::new("notes", "notes-server").arg("--stdio").into()]).await?;
 //! let session = location.open(SessionOptions::new()).await?;
 //! let served = Server::new(session).serve_stdio().await;
 //! host.close().await?;

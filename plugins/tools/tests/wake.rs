@@ -26,7 +26,7 @@ fn options() -> SessionOptions {
 async fn start(store: &MemoryStore) -> (Host, Location) {
     let host = host_builder().store(store.clone()).build().await.unwrap();
     let location = host.location(".").unwrap();
-    location.activate([Wakes::new()]).await.unwrap();
+    location.activate([Wakes::new().into()]).await.unwrap();
     (host, location)
 }
 
@@ -49,7 +49,7 @@ async fn firings(store: &dyn Store, session: &SessionId, prompt: &str) -> usize 
 
 #[tokio::test(start_paused = true)]
 async fn a_wake_holds_no_query_outlasts_its_plugin_and_fires_once() {
-    let test = TestHost::start([Wakes::new()]).await;
+    let test = TestHost::start([Wakes::new().into()]).await;
     let model = agreeable().call("wake_schedule", json!({ "prompt": "ring", "after": "5m" }));
     let (session, began) = (test.agent(model).await, Instant::now());
     assert!(session.query("go").await.unwrap().outcome().await.is_success());
@@ -66,7 +66,7 @@ async fn a_wake_holds_no_query_outlasts_its_plugin_and_fires_once() {
 
 #[tokio::test(start_paused = true)]
 async fn a_cron_wake_that_is_always_due_does_not_prolong_a_held_query() {
-    let test = TestHost::start([Wakes::new()]).await;
+    let test = TestHost::start([Wakes::new().into()]).await;
     let slow = |model: ScriptedModel, _| model.slow_reply(MINUTE * 3 / 2, ModelReply::text("ok"));
     let session = test.agent((0..50).fold(ScriptedModel::new(), slow)).await;
     schedule(&session, json!({ "prompt": "ring", "cron": "* * * * *" })).await;
@@ -184,7 +184,7 @@ async fn only_a_valid_snapshot_deletes_wakes_and_only_the_backends_own() {
 
 #[tokio::test(start_paused = true)]
 async fn bad_arguments_are_named_and_schedule_nothing() {
-    let test = TestHost::start([Wakes::new()]).await;
+    let test = TestHost::start([Wakes::new().into()]).await;
     let session = test.agent(agreeable()).await;
     for (mut input, named) in [
         (json!({}), "exactly one"),

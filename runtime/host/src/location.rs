@@ -78,11 +78,11 @@ impl Location {
     ///
     /// The rebuild finishes although this future is dropped. Called from a tool, a hook or an
     /// activation, it is only [queued](Rebuild::queued).
-    pub async fn activate<P: Into<PluginEntry>>(
+    pub async fn activate(
         &self,
-        list: impl IntoIterator<Item = P>,
+        list: impl IntoIterator<Item = PluginEntry>,
     ) -> Result<Rebuild, Error> {
-        self.0.plugins.activate(list.into_iter().map(P::into).collect()).await
+        self.0.plugins.activate(list.into_iter().collect()).await
     }
 
     /// The listed plugins, in order.

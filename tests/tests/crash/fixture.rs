@@ -89,7 +89,7 @@ async fn format_1_is_read_whole_and_resumed() {
     let host = Host::builder().store(store).retention(forever).state_dir(sandbox.state());
     let host = host.build().await.unwrap();
     let location = host.location("/").unwrap();
-    location.activate([Shell::new()]).await.unwrap();
+    location.activate([Shell::new().into()]).await.unwrap();
     let log = location.job(jobs[0].status.job.as_str()).await.unwrap().output();
     assert!(log.log_path().is_some(), "it is read from the job's file");
     assert_eq!(log.read(0, 100).await.unwrap().text, "héllo, wörld\n");

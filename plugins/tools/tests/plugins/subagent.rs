@@ -34,7 +34,7 @@ async fn ask(session: &Session) -> (String, usize) {
 
 #[tokio::test(start_paused = true)]
 async fn a_foreground_call_returns_the_answer_although_the_plugin_goes_meanwhile() {
-    let test = TestHost::start([Subagents::new()]).await;
+    let test = TestHost::start([Subagents::new().into()]).await;
     let child = ScriptedModel::new().slow_reply(HOUR, ModelReply::text("42"));
     let session = test.agent(asking(json!({ "prompt": "think" })).on_prompt("think", child)).await;
     test.rebuild_after(Duration::from_secs(60), Vec::<PluginEntry>::new());
@@ -49,7 +49,7 @@ async fn a_foreground_call_returns_the_answer_although_the_plugin_goes_meanwhile
 
 #[tokio::test(start_paused = true)]
 async fn a_background_answer_comes_as_one_notice() {
-    let test = TestHost::start([Subagents::new()]).await;
+    let test = TestHost::start([Subagents::new().into()]).await;
     let child = ScriptedModel::new().slow_reply(Duration::from_secs(60), ModelReply::text("a 42"));
     let model = asking(json!({ "prompt": "think", "background": true })).on_prompt("think", child);
     let (text, notices) = ask(&test.agent(model).await).await;
@@ -59,7 +59,7 @@ async fn a_background_answer_comes_as_one_notice() {
 
 #[tokio::test(start_paused = true)]
 async fn endless_nesting_is_refused_at_the_limit() {
-    let test = TestHost::start([Subagents::new()]).await;
+    let test = TestHost::start([Subagents::new().into()]).await;
     let (text, _) = ask(&test.agent(asking(json!({ "prompt": "again" }))).await).await;
     assert!(text.contains("limit_reached"), "{text}");
     test.close().await;
@@ -77,7 +77,7 @@ async fn a_subagent_is_no_way_around_permissions() {
 
 #[tokio::test(start_paused = true)]
 async fn bad_arguments_go_back_to_the_model() {
-    let test = TestHost::start([Subagents::new()]).await;
+    let test = TestHost::start([Subagents::new().into()]).await;
     for input in [json!({}), json!({ "prompt": " " }), json!({ "prompt": "x", "later": true })] {
         assert!(ask(&test.agent(asking(input)).await).await.0.contains("invalid_argument"));
     }

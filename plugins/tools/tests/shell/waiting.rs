@@ -76,7 +76,7 @@ on_supervisor! {
         let command = format!("echo $$ >pids; {GATE}; echo foreground");
         let (waited, ran, ()) = tokio::join!(t.wait(&job), t.run(&command), async {
             t.written_pids().await;
-            assert_eq!(t.location.activate([scopetree_tools::Jobs::new()]).await.unwrap().closed, ["jobs", "shell"]);
+            assert_eq!(t.location.activate([scopetree_tools::Jobs::new().into()]).await.unwrap().closed, ["jobs", "shell"]);
             t.open_gate();
         });
         assert_eq!([&waited, &ran].map(text), ["background\n", "foreground\n"]);

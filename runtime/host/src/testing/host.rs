@@ -25,14 +25,14 @@ pub struct TestHost {
 
 impl TestHost {
     /// Starts a host with `plugins`, and panics if one of them fails.
-    pub async fn start<P: Into<PluginEntry>>(plugins: impl IntoIterator<Item = P>) -> Self {
+    pub async fn start(plugins: impl IntoIterator<Item = PluginEntry>) -> Self {
         Self::start_with(super::host_builder(), plugins).await
     }
 
     /// Like [`start`](Self::start), with limits, deadlines or a store of your own.
-    pub async fn start_with<P: Into<PluginEntry>>(
+    pub async fn start_with(
         builder: HostBuilder,
-        plugins: impl IntoIterator<Item = P>,
+        plugins: impl IntoIterator<Item = PluginEntry>,
     ) -> Self {
         let tasks_before = alive_tasks();
         let dir = tempfile::tempdir().expect("a scratch directory");
@@ -101,22 +101,14 @@ impl TestHost {
     }
 
     /// Rebuilds the plugins now.
-    pub async fn rebuild<P: Into<PluginEntry>>(
-        &self,
-        list: impl IntoIterator<Item = P>,
-    ) -> Rebuild {
+    pub async fn rebuild(&self, list: impl IntoIterator<Item = PluginEntry>) -> Rebuild {
         self.location.activate(list).await.expect("the list is valid")
     }
 
     /// Rebuilds the plugins after `delay`, whatever is going on then.
     /// See also [`ScriptedModel::rebuild`](super::ScriptedModel::rebuild).
-    pub fn rebuild_after<P: Into<PluginEntry>>(
-        &self,
-        delay: Duration,
-        list: impl IntoIterator<Item = P>,
-    ) {
-        let (location, list): (_, Vec<_>) =
-            (self.location.clone(), list.into_iter().map(P::into).collect());
+    pub fn rebuild_after(&self, delay: Duration, list: impl IntoIterator<Item = PluginEntry>) {
+        let (location, list): (_, Vec<_>) = (self.location.clone(), list.into_iter().collect());
         self.host.scope().fork("planned rebuild", async move |_| {
             tokio::time::sleep(delay).await;
             Ok(location.activate(list).await?)

@@ -23,7 +23,7 @@
 //! });
 //! let test = TestHost::start([baker]).await;
 //! test.call("bake", json!({})).await;
-//! test.rebuild_after(Duration::from_secs(60), Vec::<PluginEntry>::new());
+//! test.rebuild_after(Duration::from_secs(60), []);
 //! assert_eq!(test.next_notice().await.text, "a loaf");
 //! test.close().await;
 //! # }

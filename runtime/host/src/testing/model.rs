@@ -64,8 +64,8 @@ impl ScriptedModel {
     }
 
     /// Rebuilds the session's plugins to `list` in the middle of the next step's model call.
-    pub fn rebuild<P: Into<PluginEntry>>(mut self, list: impl IntoIterator<Item = P>) -> Self {
-        self.rebuilds.push((self.steps.len(), list.into_iter().map(P::into).collect()));
+    pub fn rebuild(mut self, list: impl IntoIterator<Item = PluginEntry>) -> Self {
+        self.rebuilds.push((self.steps.len(), list.into_iter().collect()));
         self
     }
 

@@ -158,7 +158,7 @@ async fn a_long_wait_neither_delays_a_rebuild_nor_is_hurt_by_one() {
     let (test, began) = (TestHost::start([work()]).await, Instant::now());
     let rebuild = async {
         pass(1).await;
-        test.rebuild(NONE).await;
+        test.rebuild([]).await;
         began.elapsed().as_secs()
     };
     let (result, rebuilt_at) =

@@ -57,7 +57,7 @@ impl Backend for Puppet {
 }
 
 async fn begin(steps: &[Step], options: QueryOptions) -> (TestHost, Session, Query) {
-    let test = TestHost::start(NONE).await;
+    let test = TestHost::start([]).await;
     let session =
         test.location().open(SessionOptions::new().backend(Puppet(steps.to_vec()))).await.unwrap();
     let query = session.query_with("go", options).await.unwrap();
@@ -227,7 +227,7 @@ impl Backend for Deaf {
 
 #[tokio::test(start_paused = true)]
 async fn a_query_whose_backend_an_earlier_interrupt_closes_still_ends() {
-    let test = TestHost::start(NONE).await;
+    let test = TestHost::start([]).await;
     let session = test.location().open(SessionOptions::new().backend(Deaf)).await.unwrap();
     session.send("one").unwrap();
     pass(1).await;
@@ -254,7 +254,7 @@ impl Backend for OneTurn {
 
 #[tokio::test(start_paused = true)]
 async fn a_notice_that_a_backend_left_unread_gets_a_run_of_its_own() {
-    let test = TestHost::start(NONE).await;
+    let test = TestHost::start([]).await;
     let session = test.location().open(SessionOptions::new().backend(OneTurn)).await.unwrap();
     session.send("go").unwrap();
     session.start_job(JobSpec::new("x"), |_| slept(1)).await.unwrap();
@@ -275,7 +275,7 @@ impl Backend for Broken {
 
 #[tokio::test(start_paused = true)]
 async fn a_backend_that_cannot_start_is_tried_once_for_each_prompt() {
-    let (test, runs) = (TestHost::start(NONE).await, Log::default());
+    let (test, runs) = (TestHost::start([]).await, Log::default());
     let options = SessionOptions::new().backend(Broken(runs.clone()));
     let session = test.location().open(options).await.unwrap();
     session.send("go").unwrap();

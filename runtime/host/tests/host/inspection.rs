@@ -31,7 +31,7 @@ async fn a_snapshot_shows_what_holds_a_query_and_survives_serialisation() {
 
 #[tokio::test(start_paused = true)]
 async fn a_snapshot_names_what_blocks_a_close() {
-    let test = TestHost::start(NONE).await;
+    let test = TestHost::start([]).await;
     let slow = async |_| slept(5).await.map(drop);
     test.session().scope().child("upload").defer(slow).unwrap();
     let look = async {

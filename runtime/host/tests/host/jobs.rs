@@ -31,7 +31,7 @@ impl Work for Obliging {
 
 #[tokio::test(start_paused = true)]
 async fn an_error_or_a_panic_fails_the_job_and_is_announced() {
-    let test = TestHost::start(NONE).await;
+    let test = TestHost::start([]).await;
     test.session().start_job(JobSpec::new("a"), async |_| anyhow::bail!("no disk")).await.unwrap();
     test.session().start_job(JobSpec::new("b"), async |_| panic!("oops")).await.unwrap();
     for text in ["no disk", "oops"] {
@@ -46,7 +46,7 @@ async fn an_error_or_a_panic_fails_the_job_and_is_announced() {
 
 #[tokio::test(start_paused = true)]
 async fn a_stopped_job_stays_stopped_although_it_exits_0_and_fails_with_survivors() {
-    let test = TestHost::start(NONE).await;
+    let test = TestHost::start([]).await;
     let cases = [
         (vec![], JobState::Stopped, StopOutcome::Stopped),
         (vec!["pid 7".to_owned()], JobState::Failed, StopOutcome::Incomplete),
@@ -66,7 +66,7 @@ async fn a_stopped_job_stays_stopped_although_it_exits_0_and_fails_with_survivor
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn a_stop_that_races_the_end_agrees_with_the_notice_and_the_list() {
-    let test = TestHost::start(NONE).await;
+    let test = TestHost::start([]).await;
     for round in 0..1000 {
         let body = async move |_| {
             for _ in 0..round % 40 {
@@ -89,7 +89,7 @@ async fn a_stop_that_races_the_end_agrees_with_the_notice_and_the_list() {
 
 #[tokio::test(start_paused = true)]
 async fn a_timeout_stops_the_job_and_its_cleanup_comes_before_the_notice() {
-    let (test, log) = (TestHost::start(NONE).await, Log::default());
+    let (test, log) = (TestHost::start([]).await, Log::default());
     let cleanup = log.clone();
     let body = async move |scope: scopetree::Scope| {
         scope.defer(async move |_| cleanup.note(slept(2).await?))?;
@@ -106,7 +106,7 @@ async fn a_timeout_stops_the_job_and_its_cleanup_comes_before_the_notice() {
 
 #[tokio::test(start_paused = true)]
 async fn work_that_will_not_stop_is_failed_and_named() {
-    let test = TestHost::start(NONE).await;
+    let test = TestHost::start([]).await;
     let body = async |scope: scopetree::Scope| Ok(scope.uninterruptible(slept(25)).await?);
     let job = test.session().start_job(JobSpec::new("x"), body).await.unwrap();
     pass(1).await;
@@ -118,7 +118,7 @@ async fn work_that_will_not_stop_is_failed_and_named() {
 
 #[tokio::test(start_paused = true)]
 async fn a_launch_that_fails_leaves_no_job_unless_nobody_heard_the_error() {
-    let test = TestHost::start(NONE).await;
+    let test = TestHost::start([]).await;
     let launch = async |_| -> anyhow::Result<Obliging> {
         pass(2).await;
         Err(Error::new(ErrorCode::CwdNotFound, "no such place").into())
@@ -154,7 +154,7 @@ async fn a_job_tied_to_its_plugin_stops_before_the_plugins_resources_and_is_anno
     let test = TestHost::start([pool]).await;
     test.call("use", no_input()).await;
     pass(1).await;
-    test.rebuild(NONE).await;
+    test.rebuild([]).await;
     assert_eq!(log.take(), ["job ended", "pool closed"]);
     let status = test.next_notice().await.status;
     assert_eq!(
@@ -179,8 +179,7 @@ async fn a_cancelled_call_stops_its_foreground_job_and_a_cancelled_wait_stops_no
 
 #[tokio::test(start_paused = true)]
 async fn limits_unknown_jobs_and_closed_sessions_are_refused_clearly() {
-    let test =
-        TestHost::start_with(host_builder().limits(Limits::new().running_jobs(1)), NONE).await;
+    let test = TestHost::start_with(host_builder().limits(Limits::new().running_jobs(1)), []).await;
     let job = test.session().start_job(JobSpec::new("x"), |_| slept(9)).await.unwrap();
     let full = test.session().start_job(JobSpec::new("y"), |_| slept(9)).await.unwrap_err();
     assert!(full.code() == ErrorCode::LimitReached && full.to_string().contains("1 running jobs"));
@@ -197,7 +196,7 @@ async fn limits_unknown_jobs_and_closed_sessions_are_refused_clearly() {
 
 #[tokio::test(start_paused = true)]
 async fn a_further_stop_of_work_that_will_not_stop_is_bounded_and_truthful() {
-    let test = TestHost::start(NONE).await;
+    let test = TestHost::start([]).await;
     let spec = JobSpec::new("x");
     let job = test.session().start_job(spec, |scope| slow_to_stop(scope, 500)).await.unwrap();
     pass(1).await;
@@ -211,7 +210,7 @@ async fn a_further_stop_of_work_that_will_not_stop_is_bounded_and_truthful() {
 
 #[tokio::test(start_paused = true)]
 async fn a_job_that_is_stopped_during_its_launch_does_not_read_as_running() {
-    let test = TestHost::start(NONE).await;
+    let test = TestHost::start([]).await;
     let launch = |_| std::future::pending::<anyhow::Result<Obliging>>();
     let stop = async {
         pass(1).await;
@@ -238,7 +237,7 @@ impl Work for Ends {
 
 #[tokio::test(start_paused = true)]
 async fn a_notice_has_the_exit_code_or_the_signal_and_only_0_is_a_success() {
-    let test = TestHost::start(NONE).await;
+    let test = TestHost::start([]).await;
     for (ending, expected) in [
         (Ending::exited(0), (JobState::Completed, Some(0), None)),
         (Ending::exited(3), (JobState::Failed, Some(3), None)),
@@ -254,7 +253,7 @@ async fn a_notice_has_the_exit_code_or_the_signal_and_only_0_is_a_success() {
 #[tokio::test(start_paused = true)]
 async fn a_job_that_has_ended_frees_its_place_at_once() {
     let limits = Limits::new().running_jobs(1);
-    let test = TestHost::start_with(host_builder().limits(limits), NONE).await;
+    let test = TestHost::start_with(host_builder().limits(limits), []).await;
     let launch = async |job: JobContext| {
         job.scope().defer(async |_| slept(1).await.map(drop))?;
         Ok(Ends(Ending::exited(0)))
@@ -281,7 +280,7 @@ async fn work_can_report_a_timeout_that_was_enforced_elsewhere() {
         }
     }
 
-    let test = TestHost::start(NONE).await;
+    let test = TestHost::start([]).await;
     test.session().start_work(JobSpec::new("slow"), async |_| Ok(Overdue)).await.unwrap();
     assert_eq!(test.next_notice().await.status.state, JobState::TimedOut);
     test.close().await;
@@ -289,7 +288,7 @@ async fn work_can_report_a_timeout_that_was_enforced_elsewhere() {
 
 #[tokio::test(start_paused = true)]
 async fn a_detached_job_is_refused_where_no_later_host_could_find_it() {
-    let test = TestHost::start(NONE).await;
+    let test = TestHost::start([]).await;
     let spec = JobSpec::new("x").runner("any").detached();
     let refused =
         test.session().start_work(spec, async |_| Ok(Obliging::default())).await.unwrap_err();

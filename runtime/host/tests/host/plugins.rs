@@ -90,7 +90,7 @@ async fn a_bad_revision_is_rolled_back_and_the_last_good_one_restored() {
 #[tokio::test(start_paused = true)]
 async fn a_guard_that_is_not_active_refuses_every_call() {
     let log = Log::default();
-    let test = TestHost::start(NONE).await;
+    let test = TestHost::start([]).await;
     test.rebuild([traced(&log, "a", "1"), traced(&log, "guard", "fails").guard()]).await;
     let refused = test.call("a", no_input()).await;
     assert!(
@@ -175,7 +175,7 @@ async fn an_old_generations_fiber_never_runs_again() {
         Ok(())
     });
     let test = TestHost::start([poster]).await;
-    test.rebuild_after(secs(5), NONE);
+    test.rebuild_after(secs(5), []);
     pass(60).await;
     assert_eq!(log.take(), [""; 0]);
     test.close().await;

@@ -236,7 +236,7 @@ async fn the_turn_limit_ends_the_query_with_an_error_and_a_new_prompt_resets_it(
 #[tokio::test(start_paused = true)]
 async fn a_prompt_or_a_wake_that_comes_while_a_query_stops_gets_its_turn() {
     for as_wake in [false, true] {
-        let test = TestHost::start(NONE).await;
+        let test = TestHost::start([]).await;
         let session = test.agent(echoing(ScriptedModel::new())).await;
         let query = session.query("go").await.unwrap();
         session.start_job(JobSpec::new("x"), |scope| slow_to_stop(scope, 5)).await.unwrap();
@@ -257,7 +257,7 @@ async fn a_prompt_or_a_wake_that_comes_while_a_query_stops_gets_its_turn() {
 #[tokio::test(start_paused = true)]
 async fn a_turn_that_is_being_interrupted_does_not_take_a_new_querys_prompt() {
     let store = Flaky::default();
-    let test = TestHost::start_with(host_builder().store(store.clone()), NONE).await;
+    let test = TestHost::start_with(host_builder().store(store.clone()), []).await;
     let session = test.agent(echoing(ScriptedModel::new())).await;
     ask(&session).await;
     // The wake's slow write keeps the turn waiting to take its input.
@@ -283,7 +283,7 @@ async fn a_turn_that_is_being_interrupted_does_not_take_a_new_querys_prompt() {
 
 #[tokio::test(start_paused = true)]
 async fn a_task_that_was_stopped_quietly_still_wakes_the_query_that_it_holds() {
-    let test = TestHost::start(NONE).await;
+    let test = TestHost::start([]).await;
     let session = test.agent(echoing(ScriptedModel::new().say("early").say("still waiting"))).await;
     let slow_to_stop = async |scope: scopetree::Scope| {
         scope.defer(async |_| slept(8).await.map(drop))?;

@@ -167,7 +167,7 @@ async fn a_closed_session_is_freed() {
 #[tokio::test(start_paused = true)]
 async fn prompts_and_conversations_are_bounded() {
     let limits = Limits::new().queued_prompts(1).message_bytes(99).messages(4);
-    let test = TestHost::start_with(host_builder().limits(limits), NONE).await;
+    let test = TestHost::start_with(host_builder().limits(limits), []).await;
     let session = test.agent(echoing(ScriptedModel::new())).await;
     assert_eq!(session.send("x".repeat(100)).unwrap_err().code(), ErrorCode::LimitReached);
     session.send("one").unwrap();
@@ -182,7 +182,7 @@ async fn prompts_and_conversations_are_bounded() {
 
 #[tokio::test(start_paused = true)]
 async fn a_window_bounds_what_the_model_sees_but_not_the_store() {
-    let test = TestHost::start(NONE).await;
+    let test = TestHost::start([]).await;
     let model =
         ScriptedModel::new().otherwise(|messages| ModelReply::text(messages.len().to_string()));
     let session = test
@@ -199,7 +199,7 @@ async fn a_window_bounds_what_the_model_sees_but_not_the_store() {
 
 #[tokio::test(start_paused = true)]
 async fn a_session_is_not_resumed_while_its_old_location_still_closes_it() {
-    let test = TestHost::start(NONE).await;
+    let test = TestHost::start([]).await;
     let spec = JobSpec::new("x");
     test.session().start_job(spec, |scope| slow_to_stop(scope, 5)).await.unwrap();
     pass(1).await;
@@ -219,7 +219,7 @@ async fn a_session_is_not_resumed_while_its_old_location_still_closes_it() {
 #[tokio::test(start_paused = true)]
 async fn a_wake_that_is_being_stored_when_its_session_is_reaped_still_fires() {
     let store = Flaky::default();
-    let test = TestHost::start_with(host_builder().store(store.clone()), NONE).await;
+    let test = TestHost::start_with(host_builder().store(store.clone()), []).await;
     let options = agent(echoing(ScriptedModel::new())).idle_limit(secs(1) / 2);
     let session = test.location().open(options).await.unwrap();
     store.slow.store(true, std::sync::atomic::Ordering::SeqCst);
@@ -233,7 +233,7 @@ async fn a_wake_that_is_being_stored_when_its_session_is_reaped_still_fires() {
 #[tokio::test(start_paused = true)]
 async fn resuming_outwaits_a_host_that_only_looks_at_the_session() {
     let store = MemoryStore::new();
-    let test = TestHost::start_with(host_builder().store(store.clone()), NONE).await;
+    let test = TestHost::start_with(host_builder().store(store.clone()), []).await;
     let other = host_builder().store(store).build().await.unwrap();
     let let_go = async {
         tokio::time::sleep(std::time::Duration::from_millis(300)).await;

@@ -11,8 +11,6 @@ use scopetree_host::*;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-pub(crate) const NONE: [PluginEntry; 0] = [];
-
 pub(crate) fn secs(seconds: u64) -> Duration {
     Duration::from_secs(seconds)
 }

@@ -43,7 +43,7 @@ impl Inspector {
     pub(super) async fn location(&self, session: &SessionId) -> Result<Location, Failure> {
         let location = self.host.location_of(session).await?;
         if location.plugins().is_empty() {
-            location.activate([Shell::new()]).await?;
+            location.activate([Shell::new().into()]).await?;
         }
         Ok(location)
     }
