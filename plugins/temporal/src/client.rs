@@ -15,7 +15,7 @@ use temporalio_common::protos::temporal::api::enums::v1 as enums;
 use temporalio_common::protos::temporal::api::failure::v1::failure::FailureInfo;
 use temporalio_common::protos::temporal::api::taskqueue::v1::TaskQueue;
 use temporalio_common::protos::temporal::api::workflowservice::v1 as service;
-use tokio::sync::OnceCell;
+use tokio::sync::{OnceCell, Semaphore};
 
 use crate::Server;
 use crate::wire::{self, Report, StopRequest};
@@ -24,11 +24,14 @@ use crate::wire::{self, Report, StopRequest};
 const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 /// Temporal's timers overflow on durations of a few centuries.
 const LONGEST: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
+/// A server that a burst of starts has swamped can mark a job as started and never hand it over.
+const STARTS_AT_ONCE: usize = 4;
 
 /// Connects when it is first used, and again whenever the connection breaks.
 pub(crate) struct Client {
     options: ConnectionOptions,
     connection: OnceCell<Connection>,
+    starts: Semaphore,
     namespace: String,
     pub(crate) place: String,
 }
@@ -84,6 +87,7 @@ impl Client {
         Ok(Self {
             options: server.options(identity)?,
             connection: OnceCell::new(),
+            starts: Semaphore::new(STARTS_AT_ONCE),
             namespace: server.namespace.clone(),
             place: server.place(),
         })
@@ -119,6 +123,7 @@ impl Client {
             ..Default::default()
         };
         let mut connection = self.connection().await?;
+        let _turn = self.starts.acquire().await;
         let started = async {
             match connection.start_activity_execution(request.into_request()).await {
                 Err(status) if status.code() != Code::AlreadyExists => Err(status),
