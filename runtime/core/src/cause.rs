@@ -36,7 +36,30 @@ pub struct Cause(Arc<Reasons>);
 #[derive(Default)]
 pub(crate) struct Reasons {
     kept: Vec<Reason>,
-    omitted: usize,
+    omitted: Omitted,
+}
+
+/// The faults for which there was no room.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Omitted {
+    pub(crate) all: usize,
+    panics: usize,
+}
+
+impl Omitted {
+    fn of(reason: &Reason) -> Self {
+        Self { all: 1, panics: (reason.kind() == ReasonKind::Panic).into() }
+    }
+
+    pub(crate) fn add(&mut self, other: Self) {
+        self.all = self.all.saturating_add(other.all);
+        self.panics = self.panics.saturating_add(other.panics);
+    }
+
+    pub(crate) fn remove(&mut self, other: Self) {
+        self.all = self.all.saturating_sub(other.all);
+        self.panics = self.panics.saturating_sub(other.panics);
+    }
 }
 
 impl Reasons {
@@ -47,21 +70,21 @@ impl Reasons {
         if self.kept.len() < MAX_REASONS {
             self.kept.push(reason.clone());
         } else if reason.is_fault() {
-            self.omitted += 1;
+            self.omitted.add(Omitted::of(reason));
         }
     }
 
     pub(crate) fn add(&mut self, cause: &Cause) {
         cause.reasons().iter().for_each(|reason| self.push(reason));
-        self.omit(cause.omitted());
+        self.omit(cause.0.omitted);
     }
 
-    pub(crate) fn omit(&mut self, count: usize) {
-        self.omitted = self.omitted.saturating_add(count);
+    pub(crate) fn omit(&mut self, omitted: Omitted) {
+        self.omitted.add(omitted);
     }
 
     pub(crate) fn finish(self) -> Option<Cause> {
-        (!self.kept.is_empty() || self.omitted > 0).then(|| Cause(Arc::new(self)))
+        (!self.kept.is_empty() || self.omitted.all > 0).then(|| Cause(Arc::new(self)))
     }
 }
 
@@ -75,7 +98,7 @@ impl Cause {
     }
 
     pub(crate) fn single(what: What, site: Site) -> Self {
-        Self(Arc::new(Reasons { kept: vec![Reason::new(what, site)], omitted: 0 }))
+        Self(Arc::new(Reasons { kept: vec![Reason::new(what, site)], omitted: Omitted::default() }))
     }
 
     pub(crate) fn from_error(mut error: anyhow::Error, site: impl FnOnce() -> Site) -> Self {
@@ -97,7 +120,7 @@ impl Cause {
         }
         let context = Arc::new(error);
         let kept = inner.reasons().iter().map(|reason| reason.with_context(&context)).collect();
-        Self(Arc::new(Reasons { kept, omitted: inner.omitted() }))
+        Self(Arc::new(Reasons { kept, omitted: inner.0.omitted }))
     }
 
     /// The reasons of `self`, then those of `other` that `self` does not hold already.
@@ -116,7 +139,7 @@ impl Cause {
 
     /// How many more failures there were than [`reasons`](Self::reasons) holds.
     pub fn omitted(&self) -> usize {
-        self.0.omitted
+        self.0.omitted.all
     }
 
     /// The first error of type `E`, looking through context and sources.
@@ -147,9 +170,9 @@ impl Cause {
         self.find::<TimedOut>().is_some()
     }
 
-    /// Whether something panicked.
+    /// Whether something panicked, also among what was [omitted](Self::omitted).
     pub fn is_panic(&self) -> bool {
-        self.has(ReasonKind::Panic)
+        self.has(ReasonKind::Panic) || self.0.omitted.panics > 0
     }
 
     /// One line with each distinct message and its context, and no paths or locations.
@@ -182,7 +205,7 @@ impl Cause {
 
     /// Whether it holds ordinary errors alone, so that trying something else makes sense.
     pub(crate) fn is_recoverable(&self) -> bool {
-        self.reasons().iter().all(|reason| reason.kind() == ReasonKind::Failure)
+        !self.is_panic() && self.reasons().iter().all(|reason| reason.kind() == ReasonKind::Failure)
     }
 
     /// The failures and panics alone.
@@ -191,11 +214,14 @@ impl Cause {
             return Some(self.clone());
         }
         let kept = self.reasons().iter().filter(|reason| reason.is_fault()).cloned().collect();
-        Reasons { kept, omitted: self.omitted() }.finish()
+        Reasons { kept, omitted: self.0.omitted }.finish()
     }
 
-    pub(crate) fn count(&self) -> usize {
-        self.reasons().len().saturating_add(self.omitted())
+    /// What is left of it where there is no room for it.
+    pub(crate) fn count(&self) -> Omitted {
+        let mut count = self.0.omitted;
+        self.reasons().iter().for_each(|reason| count.add(Omitted::of(reason)));
+        count
     }
 
     pub(crate) fn is_same(&self, other: &Self) -> bool {
@@ -208,7 +234,7 @@ impl fmt::Display for Cause {
         if let ([reason], 0) = (self.reasons(), self.omitted()) {
             return reason.fmt(f);
         }
-        write!(f, "{} things went wrong:", self.count())?;
+        write!(f, "{} things went wrong:", self.count().all)?;
         for reason in self.reasons() {
             write!(f, "\n  - {}", reason.to_string().replace('\n', "\n    "))?;
         }

@@ -9,16 +9,12 @@ use tokio::time::Instant;
 use super::entries::{Entries, Entry};
 use super::rt::MutexGuard;
 use super::state::State;
-use super::waiters::Wakeups;
-use super::{Finalizer, Kind, Node, context, flag, rt};
+use super::waiters::{BATCH, Wakeups};
+use super::{Finalizer, Kind, Node, context, flag, prefetch, rt};
 use crate::Exit;
 
 /// A close yields after this many steps, so that a large tree does not starve other tasks.
 const STEPS_PER_POLL: u32 = 256;
-
-/// Fibers are woken this many at a time, so that they run while they are still in the cache, and
-/// fit in a worker's local queue.
-const FIBERS_PER_POLL: u32 = 128;
 
 /// The driver of a closing node (invariant 5). It resolves to the node once that is closed.
 pub(crate) struct Closer {
@@ -224,7 +220,7 @@ impl Node {
             }
         }
         let mut wakeups = Wakeups::default();
-        stop_batch_of_fibers(entries, &mut wakeups);
+        let stopped = stop_batch_of_fibers(entries, &mut wakeups);
         let step = if entries.unvisited > 0 {
             Step::Yield
         } else if entries.awaited > 0 {
@@ -235,6 +231,9 @@ impl Node {
         };
         drop(guard);
         wakeups.fire();
+        if stopped == 1 {
+            rt::charge_for_turn();
+        }
         step
     }
 
@@ -272,6 +271,7 @@ impl Node {
             let exit = parent_exit.cause().filter(|_| self.kind == Kind::Plain);
             self.begin_closing(&mut state, exit, wakeups);
         }
+        prefetch::children(&state);
         Some(self.take_over(&mut state))
     }
 
@@ -299,10 +299,11 @@ impl Node {
     }
 }
 
-/// Goes on down a run of neighbouring fibers and stops them, without waiting for any.
-fn stop_batch_of_fibers(entries: &mut Entries, wakeups: &mut Wakeups) {
+/// Goes on down a run of neighbouring fibers, stops them without waiting, and says how many.
+fn stop_batch_of_fibers(entries: &mut Entries, wakeups: &mut Wakeups) -> u32 {
+    prefetch::fibers(&entries.as_slice()[..entries.unvisited as usize]);
     let mut stopped = 0;
-    while entries.unvisited > 0 && stopped < FIBERS_PER_POLL {
+    while entries.unvisited > 0 && stopped < BATCH as u32 {
         entries.unvisited -= 1;
         match &entries.as_slice()[entries.unvisited as usize] {
             Entry::Child(None) => {}
@@ -313,4 +314,5 @@ fn stop_batch_of_fibers(entries: &mut Entries, wakeups: &mut Wakeups) {
         }
     }
     entries.awaited += stopped;
+    stopped
 }

@@ -4,7 +4,12 @@ use std::mem;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use smallvec::SmallVec;
+
 use super::{Finalizer, Node, flag};
+
+/// Most nodes that own anything own no more than this.
+const INLINE: usize = 2;
 
 /// Below this many slots, gaps and spare capacity are not worth reclaiming.
 const SMALL: usize = 32;
@@ -32,7 +37,7 @@ impl Entry {
 /// A stack from which children can also leave in the middle. The top is never a gap.
 #[derive(Default)]
 pub(super) struct Entries {
-    slots: Vec<Entry>,
+    slots: SmallVec<[Entry; INLINE]>,
     gaps: u32,
     /// How many of the children the closer is waiting for.
     pub(super) awaited: u32,
@@ -48,20 +53,10 @@ impl Entries {
     #[inline]
     pub(super) fn push_child(&mut self, child: Arc<Node>) {
         child.slot.store(self.slots.len() as u32, Relaxed);
-        // Where `push` cannot grow, the entry is written in place. Otherwise it is built on the
-        // stack and read back in one piece, which stalls the processor.
-        if self.slots.len() < self.slots.capacity() {
-            self.slots.push(Entry::Child(Some(child)));
-        } else {
-            self.grow_with(child);
-        }
-    }
-
-    #[inline(never)]
-    fn grow_with(&mut self, child: Arc<Node>) {
         self.slots.push(Entry::Child(Some(child)));
     }
 
+    #[inline]
     pub(super) fn push_finalizer(&mut self, finalizer: Finalizer) {
         self.slots.push(Entry::Finalizer(finalizer));
     }
@@ -75,13 +70,13 @@ impl Entries {
     }
 
     pub(super) fn take_all(&mut self) -> Vec<Entry> {
-        mem::take(self).slots
+        mem::take(self).slots.into_vec()
     }
 
     /// Takes the top entry if it is a finalizer.
+    #[inline]
     pub(super) fn pop_finalizer(&mut self) -> Option<Finalizer> {
-        let top = self.slots.pop_if(|entry| matches!(entry, Entry::Finalizer(_)))?;
-        self.trim();
+        let top = self.pop_if(|entry| matches!(entry, Entry::Finalizer(_)))?;
         match top {
             Entry::Finalizer(finalizer) => Some(finalizer),
             Entry::Child(_) => None,
@@ -90,9 +85,15 @@ impl Entries {
 
     /// Removes from the top the children that have closed and not yet left (invariant 1).
     pub(super) fn pop_closed(&mut self) {
-        while self.slots.pop_if(|entry| !entry.is_live()).is_some() {
-            self.trim();
-        }
+        while self.pop_if(|entry| !entry.is_live()).is_some() {}
+    }
+
+    #[inline]
+    fn pop_if(&mut self, is_wanted: impl FnOnce(&Entry) -> bool) -> Option<Entry> {
+        self.slots.last().filter(|top| is_wanted(top))?;
+        let top = self.slots.pop();
+        self.trim();
+        top
     }
 
     /// Takes every finalizer, and a second handle on every child, oldest first.
@@ -126,8 +127,9 @@ impl Entries {
         }
         self.trim();
         let live = self.slots.len() - self.gaps as usize;
-        // Children that are awaited are about to leave as well, so moving them would be wasted.
-        if self.slots.capacity() > SMALL.max(live * 8) && self.awaited <= 1 && self.unvisited == 0 {
+        // During a close the others are about to leave as well, so moving them would be wasted.
+        let is_closing = self.awaited > 0 || self.unvisited > 0;
+        if self.slots.capacity() > SMALL.max(live * 8) && !is_closing {
             self.compact();
         }
         Some(removed)
@@ -151,7 +153,7 @@ impl Entries {
     #[cold]
     fn compact(&mut self) {
         self.slots.retain(|entry| !entry.is_gap());
-        self.slots.shrink_to(SMALL.max(self.slots.len() * 2));
+        self.slots.grow(SMALL.max(self.slots.len() * 2));
         self.gaps = 0;
         for (slot, entry) in self.slots.iter().enumerate() {
             if let Entry::Child(Some(child)) = entry {

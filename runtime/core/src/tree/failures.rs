@@ -8,7 +8,7 @@ use std::panic::Location;
 
 use super::state::State;
 use super::{Node, Observer, flag};
-use crate::cause::{MAX_REASONS, Reasons};
+use crate::cause::{MAX_REASONS, Omitted, Reasons};
 use crate::reason::{Site, What};
 use crate::{Cause, Exit};
 
@@ -18,26 +18,26 @@ const MAX_PATH_NAMES: usize = 32;
 #[derive(Default)]
 pub(super) struct Failures {
     kept: Vec<Cause>,
-    omitted: usize,
+    omitted: Omitted,
 }
 
 impl Failures {
     pub(super) fn is_empty(&self) -> bool {
-        self.kept.is_empty() && self.omitted == 0
+        self.kept.is_empty() && self.omitted.all == 0
     }
 
     pub(super) fn record(&mut self, cause: &Cause) {
         if self.kept.len() < MAX_REASONS {
             self.kept.push(cause.clone());
         } else {
-            self.omitted = self.omitted.saturating_add(cause.count());
+            self.omitted.add(cause.count());
         }
     }
 
     fn claim(&mut self, cause: &Cause) {
         match self.kept.iter().rposition(|kept| kept.is_same(cause)) {
             Some(index) => drop(self.kept.remove(index)),
-            None => self.omitted = self.omitted.saturating_sub(cause.count()),
+            None => self.omitted.remove(cause.count()),
         }
     }
 

@@ -45,7 +45,7 @@ impl Node {
                 },
                 state: state_of(flags),
                 is_running_code: flags & flag::BODY != 0,
-                since: node.born,
+                since: node.born.instant(),
                 location: node.location,
             });
             if let Some((location, since)) = finalizing {

@@ -7,7 +7,7 @@ use super::entries::Entry;
 use super::rt::MutexGuard;
 use super::state::State;
 use super::waiters::Wakeups;
-use super::{Closer, Finalizer, Kind, Node, Observer, flag};
+use super::{Closer, Finalizer, Kind, Node, Observer, flag, rt};
 use crate::Cause;
 
 impl Node {
@@ -176,6 +176,9 @@ impl Node {
         drop(parent_state);
         if let Some(closer) = closer {
             closer.wake();
+            if self.kind == Kind::Fiber {
+                rt::charge_for_turn();
+            }
         }
         true
     }

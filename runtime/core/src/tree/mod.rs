@@ -18,8 +18,8 @@
 //!    share an allocation. It is reused only if no other handle on it is left, and is let go when
 //!    the node closes, since the two refer to each other.
 
+mod birth;
 mod body;
-
 mod closer;
 pub(crate) mod context;
 mod entries;
@@ -28,6 +28,7 @@ mod finalizer;
 mod inspect;
 mod lifecycle;
 mod node;
+mod prefetch;
 #[cfg_attr(scopetree_loom, path = "rt_loom.rs")]
 pub(crate) mod rt;
 mod state;

@@ -5,10 +5,10 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, PoisonError};
 
 use tokio::runtime::Handle;
-use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 use tracing::Span;
 
+use super::birth::Birth;
 use super::rt::{AtomicU8, AtomicU16, AtomicU32, Mutex, MutexGuard};
 use super::state::State;
 use crate::{Cause, Name, ScopeOptions};
@@ -135,15 +135,12 @@ pub(crate) struct Node {
     pub(crate) kind: Kind,
     pub(crate) parent: Option<Arc<Node>>,
     pub(crate) location: &'static Location<'static>,
-    pub(super) born: Instant,
+    pub(super) born: Birth,
     /// The index in the parent's entries; guarded by the parent's lock.
     pub(super) slot: AtomicU32,
     flags: AtomicU16,
     observer: AtomicU8,
     state: Mutex<State>,
-    /// Keeps a node's allocation above 120 bytes. glibc frees smaller ones in two steps, which made
-    /// stopping many fibers measurably slower.
-    _padding: [usize; 2],
 }
 
 #[inline]
@@ -156,7 +153,7 @@ impl Node {
     fn new(parent: Option<&Arc<Node>>, origin: Origin) -> Arc<Self> {
         let (flags, observer) = origin.start();
         let Origin { name, kind, location, .. } = origin;
-        let (parent, born) = (parent.cloned(), Instant::now());
+        let (parent, born) = (parent.cloned(), Birth::now());
         let node = Arc::new(Self {
             name,
             kind,
@@ -167,7 +164,6 @@ impl Node {
             flags: AtomicU16::new(flags),
             observer: AtomicU8::new(observer as u8),
             state: Mutex::new(State::new()),
-            _padding: [0; 2],
         });
         if may_trace() {
             node.start_span();
@@ -217,7 +213,7 @@ impl Node {
     /// Makes the spare into a new child, unless somebody can still see it (invariant 7).
     #[inline]
     fn reuse_spare(&self, origin: &Origin) -> Option<Arc<Self>> {
-        let born = Instant::now();
+        let born = Birth::now();
         // Declared first, so that a spare which is no use is dropped after the lock (invariant 4).
         let mut child;
         let mut state = self.lock();
@@ -350,5 +346,16 @@ impl Drop for Node {
             let Some(mut ancestor) = Arc::into_inner(node) else { break };
             next = ancestor.parent.take();
         }
+    }
+}
+
+#[cfg(all(test, target_os = "linux", not(scopetree_loom)))]
+mod tests {
+    /// tokio aligns tasks to 128 bytes, and glibc leaves room for 104 between two. A larger node
+    /// takes half as much memory again for each small fiber.
+    #[test]
+    fn a_node_fits_between_two_tasks() {
+        let reference_counts = 2 * size_of::<usize>();
+        assert!(reference_counts + size_of::<super::Node>() <= 104);
     }
 }

@@ -36,3 +36,5 @@ where
     loom::thread::Builder::new().stack_size(1 << 15).spawn(run).ok()?;
     Some(handle)
 }
+
+pub(crate) fn charge_for_turn() {}

@@ -4,6 +4,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
+use smallvec::SmallVec;
 use tokio_util::sync::CancellationToken;
 
 use super::Node;
@@ -28,31 +29,29 @@ impl Waiters {
     }
 }
 
+/// Fibers are woken this many at a time, so that they run while they are still in the cache, fit in
+/// a worker's local queue, and need no allocation.
+pub(super) const BATCH: usize = 64;
+
 /// Wakeups that are gathered under a lock and fired after it is released (invariant 4).
 #[derive(Default)]
 pub(super) struct Wakeups {
-    first: Option<Waker>,
-    rest: Vec<Waker>,
+    wakers: SmallVec<[Waker; BATCH]>,
     pub(super) tokens: Vec<CancellationToken>,
 }
 
 impl Wakeups {
     #[inline]
     pub(super) fn add(&mut self, waker: Option<Waker>) {
-        match waker {
-            Some(waker) if self.first.is_some() => self.rest.push(waker),
-            Some(waker) => self.first = Some(waker),
-            None => {}
+        if let Some(waker) = waker {
+            self.wakers.push(waker);
         }
     }
 
     #[inline]
-    pub(super) fn fire(self) {
+    pub(super) fn fire(&mut self) {
         self.tokens.iter().for_each(CancellationToken::cancel);
-        if let Some(first) = self.first {
-            first.wake();
-            self.rest.into_iter().for_each(Waker::wake);
-        }
+        self.wakers.drain(..).for_each(Waker::wake);
     }
 }
 

@@ -56,6 +56,22 @@ async fn a_scope_keeps_the_first_failures_and_counts_the_rest() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_panic_that_is_only_counted_is_still_a_panic_until_it_is_joined() {
+    for is_joined in [false, true] {
+        let (_, root) = setup();
+        for _ in 0..100 {
+            root.fork("f", async |_| fail::<()>("e")).scope().closed().await;
+        }
+        let late = root.fork("late", async |_| -> anyhow::Result<()> { panic!("boom") });
+        late.scope().closed().await;
+        if is_joined {
+            late.join().await.unwrap_err();
+        }
+        assert_eq!(root.close().await.unwrap_err().is_panic(), !is_joined);
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_fail_fast_scope_closes_on_the_first_failure() {
     let t = &Trace::new();
     let nursery = scoped("nursery", async |scope| {
