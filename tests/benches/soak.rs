@@ -28,10 +28,12 @@ const PATIENCE: Duration = Duration::from_secs(60);
 
 fn main() -> Result<()> {
     let arguments: Vec<_> = std::env::args().skip(1).filter(|word| word != "--bench").collect();
-    if let [store, sessions] = &arguments[..] {
+    if let [store, sessions, rounds @ ..] = &arguments[..] {
+        let rounds = rounds.first().map_or(Ok(ROUNDS), |rounds| rounds.parse())?;
+        ensure!(rounds >= 2, "growth shows only over two rounds or more");
         let runtime =
             tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
-        return runtime.block_on(soak(store, sessions.parse()?));
+        return runtime.block_on(soak(store, sessions.parse()?, rounds));
     }
     for (store, sessions) in ROWS {
         let mut row = std::process::Command::new(std::env::current_exe()?);
@@ -139,7 +141,13 @@ fn percentiles(mut delays: Vec<Duration>) -> String {
     format!("median {:.2} ms, p99 {:.2} ms", ms(50), ms(99))
 }
 
-/// Memory and descriptors read as 0 where there is no `/proc`.
+/// The number after `label` in a file of `/proc/self`, or 0 where there is none.
+fn own_figure(file: &str, label: &str) -> f64 {
+    let text = std::fs::read_to_string(format!("/proc/self/{file}")).unwrap_or_default();
+    let rest = text.lines().find_map(|line| line.strip_prefix(label));
+    rest.and_then(|rest| rest.split_whitespace().next()?.parse().ok()).unwrap_or(0.0)
+}
+
 struct Usage {
     memory_mib: f64,
     tasks: usize,
@@ -153,11 +161,8 @@ async fn usage_at_rest(sessions: &[Session]) -> Usage {
             break;
         }
     }
-    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let resident = status.lines().find_map(|line| line.strip_prefix("VmRSS:"));
-    let kib = resident.and_then(|text| text.split_whitespace().next()?.parse::<f64>().ok());
     Usage {
-        memory_mib: kib.unwrap_or(0.0) / 1024.0,
+        memory_mib: own_figure("status", "VmRSS:") / 1024.0,
         tasks: tokio::runtime::Handle::current().metrics().num_alive_tasks(),
         descriptors: std::fs::read_dir("/proc/self/fd").map_or(0, Iterator::count),
     }
@@ -187,7 +192,7 @@ async fn rebuild_for_ever(location: Location, count: Arc<AtomicU64>) -> Result<(
     }
 }
 
-async fn soak(store: &str, count: usize) -> Result<()> {
+async fn soak(store: &str, count: usize, rounds: usize) -> Result<()> {
     let dir = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?;
     let host = start_host(store, dir.path()).await?;
     let location = host.location(dir.path())?;
@@ -199,17 +204,19 @@ async fn soak(store: &str, count: usize) -> Result<()> {
     let counter = rebuilds.clone();
     rebuilder.fork("rebuild", |_| rebuild_for_ever(location, counter));
 
-    println!("{store}, {count} sessions, {} jobs", count * ROUNDS * JOBS_IN_A_ROUND);
+    println!("{store}, {count} sessions, {} jobs", count * rounds * JOBS_IN_A_ROUND);
     let (mut delays, mut busy, mut usages) = (Vec::new(), Duration::ZERO, Vec::new());
-    for number in 1..=ROUNDS {
-        let began = Instant::now();
+    for number in 1..=rounds {
+        let (began, written) = (Instant::now(), own_figure("io", "wchar:"));
         delays.extend(round(&sessions).await?);
         let (took, usage) = (began.elapsed(), usage_at_rest(&sessions).await);
         let rate = (count * JOBS_IN_A_ROUND) as f64 / took.as_secs_f64();
+        let kib =
+            (own_figure("io", "wchar:") - written) / 1024.0 / (count * JOBS_IN_A_ROUND) as f64;
         let Usage { memory_mib, tasks, descriptors } = usage;
         println!(
-            "  round {number}: {rate:6.0} notices/s, {memory_mib:5.1} MiB, {tasks} tasks, \
-             {descriptors} descriptors"
+            "  round {number}: {rate:6.0} notices/s, {kib:4.1} KiB written for each, \
+             {memory_mib:5.1} MiB, {tasks} tasks, {descriptors} descriptors"
         );
         busy += took;
         usages.push(usage);
@@ -221,7 +228,7 @@ async fn soak(store: &str, count: usize) -> Result<()> {
     rebuilder.close().await?;
 
     check_stored(&host, &sessions, jobs).await?;
-    check_flat(&usages[1], &usages[ROUNDS - 1], store != "memory")?;
+    check_flat(&usages[1], &usages[rounds - 1], store != "memory")?;
     println!("  {} rebuilds; no notice lost or repeated", rebuilds.load(Ordering::Relaxed));
     Ok(host.close().await?)
 }

@@ -8,7 +8,7 @@ use scopetree_host::store::Retention;
 
 use crate::int;
 use crate::liveness::Hosts;
-use crate::read::rows;
+use crate::read::{CHAIN, JOBS_OF_SESSION, rows};
 use crate::write::run;
 
 const SESSIONS_IN_A_STEP: usize = 32;
@@ -94,8 +94,11 @@ impl Pruning {
         let roots = &closed[..excess.max(expired).min(SESSIONS_IN_A_STEP).min(closed.len())];
         for (root, _) in roots {
             for id in texts(db, "DELETE FROM sessions WHERE root = ?1 RETURNING id", [root])? {
-                run(db, "DELETE FROM messages WHERE session = ?1", [&id])?;
-                delete_jobs(db, "session = ?1", [&id], files)?;
+                let messages =
+                    format!("{CHAIN} DELETE FROM messages WHERE seq IN (SELECT seq FROM chain)");
+                run(db, &messages, (&id, 0))?;
+                run(db, "DELETE FROM conversations WHERE session = ?1", [&id])?;
+                delete_jobs(db, &format!("seq IN ({JOBS_OF_SESSION})"), [&id], files)?;
             }
         }
         Ok(!roots.is_empty())

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context, bail};
-use rusqlite::{Connection, Params, Row, ToSql};
+use rusqlite::{Connection, Params, Row};
 use scopetree_host::store::{JobFilter, JobQuery, JobRecord, SessionRecord};
 use scopetree_host::{HostId, JobId, Message, SessionId, Wake};
 use serde::de::DeserializeOwned;
@@ -21,7 +21,8 @@ pub(crate) fn rows<T>(
 }
 
 fn decode<T: DeserializeOwned>(row: &Row<'_>, column: usize) -> anyhow::Result<T> {
-    json::parse(row.get_ref(column)?.as_str()?).context("a stored record is damaged")
+    let text = row.get_ref(column)?.as_str().context("a stored record is missing")?;
+    json::parse(text).context("a stored record is damaged")
 }
 
 fn unsigned(row: &Row<'_>, column: usize) -> anyhow::Result<u64> {
@@ -34,7 +35,7 @@ pub(crate) fn session(
     id: &SessionId,
 ) -> anyhow::Result<Option<SessionRecord>> {
     let sql = "SELECT record, owner, used_ms, backend_state,
-                   coalesce((SELECT max(number) + 1 FROM messages WHERE session = ?1), 0)
+                   coalesce((SELECT length FROM conversations WHERE session = ?1), 0)
                FROM sessions WHERE id = ?1";
     let found = rows(db, sql, [id.as_str()], |row| {
         let mut session: SessionRecord = decode(row, 0)?;
@@ -50,9 +51,28 @@ pub(crate) fn session(
     Ok(found?.pop())
 }
 
+/// The messages of session `?1` from number `?2` on.
+pub(crate) const CHAIN: &str = "
+    WITH RECURSIVE chain (seq, number) AS (
+        SELECT last_message, length - 1 FROM conversations WHERE session = ?1 AND length > ?2
+        UNION ALL
+        SELECT previous, number - 1 FROM chain JOIN messages USING (seq) WHERE number > ?2)";
+
+/// The `seq` of each job of session `?1`. It looks into each block of the index that holds any job.
+pub(crate) const JOBS_OF_SESSION: &str = "
+    WITH RECURSIVE blocks (block) AS (
+        SELECT max(seq) >> 10 FROM jobs
+        UNION ALL
+        SELECT (SELECT max(seq) FROM jobs WHERE seq < block << 10) >> 10 FROM blocks
+        WHERE block IS NOT NULL)
+    SELECT seq FROM blocks CROSS JOIN jobs INDEXED BY jobs_by_session
+    WHERE seq >> 10 = block AND session = ?1";
+
 pub(crate) fn messages(db: &Connection, id: &SessionId, from: u64) -> anyhow::Result<Vec<Message>> {
-    let sql = "SELECT record FROM messages WHERE session = ?1 AND number >= ?2 ORDER BY number";
-    rows(db, sql, (id.as_str(), int(from)), |row| decode(row, 0))
+    // A broken link gives a null, and so an error.
+    let sql =
+        format!("{CHAIN} SELECT record FROM chain LEFT JOIN messages USING (seq) ORDER BY number");
+    rows(db, &sql, (id.as_str(), int(from)), |row| decode(row, 0))
 }
 
 fn job_record(row: &Row<'_>) -> anyhow::Result<JobRecord> {
@@ -69,22 +89,20 @@ pub(crate) fn job(db: &Connection, id: &JobId) -> anyhow::Result<Option<JobRecor
 }
 
 pub(crate) fn jobs(db: &Connection, query: &JobQuery) -> anyhow::Result<Vec<JobRecord>> {
+    let session = query.session.as_ref().map(SessionId::as_str);
+    let pending = |phase| {
+        let of_session = if session.is_some() { "AND session = ?1" } else { "" };
+        format!("INDEXED BY jobs_pending WHERE phase <> 'heard' AND phase = '{phase}' {of_session}")
+    };
     let source = match query.filter {
-        JobFilter::All if query.session.is_some() => "INDEXED BY jobs_by_session WHERE true",
-        JobFilter::All => "WHERE true",
-        JobFilter::Running => {
-            "INDEXED BY jobs_pending WHERE phase <> 'heard' AND phase = 'running'"
-        }
-        JobFilter::Unread => "INDEXED BY jobs_pending WHERE phase <> 'heard' AND phase = 'unread'",
+        JobFilter::All if session.is_some() => format!("WHERE seq IN ({JOBS_OF_SESSION})"),
+        JobFilter::All => String::new(),
+        JobFilter::Running => pending("running"),
+        JobFilter::Unread => pending("unread"),
         other => bail!("this version of scopetree-sqlite does not know the filter {other:?}"),
     };
-    let (limit, session) =
-        (query.newest.map_or(-1, int), query.session.as_ref().map(SessionId::as_str));
-    let (of_session, values): (_, &[&dyn ToSql]) = match session {
-        Some(_) => ("AND session = ?2", &[&limit, &session]),
-        None => ("", &[&limit]),
-    };
-    let sql = format!("{SELECT_JOBS} {source} {of_session} ORDER BY seq DESC LIMIT ?1");
+    let values = (session, query.newest.map_or(-1, int));
+    let sql = format!("{SELECT_JOBS} {source} ORDER BY seq DESC LIMIT ?2");
     let mut jobs = rows(db, &sql, values, job_record)?;
     jobs.reverse();
     Ok(jobs)

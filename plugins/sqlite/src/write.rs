@@ -6,7 +6,7 @@
 use anyhow::bail;
 use rusqlite::{Connection, Params, params};
 use scopetree_host::store::{Claim, JobRecord, Write};
-use scopetree_host::{HostId, SessionId};
+use scopetree_host::{HostId, Message, SessionId};
 use serde_json::to_string as json;
 
 use crate::liveness::Hosts;
@@ -42,12 +42,7 @@ pub(crate) fn apply(db: &Connection, write: &Write) -> anyhow::Result<()> {
             "UPDATE sessions SET backend_state = ?2 WHERE id = ?1",
             (session.as_str(), json(state)?),
         ),
-        Write::Append { session, number, message, .. } => run(
-            db,
-            "INSERT OR IGNORE INTO messages (session, number, record)
-             SELECT id, ?2, ?3 FROM sessions WHERE id = ?1",
-            (session.as_str(), int(*number), json(message)?),
-        ),
+        Write::Append { session, number, message, .. } => append(db, session, *number, message),
         Write::PutJob(job) => put_job(db, job),
         Write::RemoveJob(job) => run(db, "DELETE FROM jobs WHERE id = ?1", [job.as_str()]),
         Write::Acknowledge(job) => run(
@@ -70,6 +65,23 @@ pub(crate) fn apply(db: &Connection, write: &Write) -> anyhow::Result<()> {
         _ => bail!("this version of scopetree-sqlite does not know a write that the host made"),
     }?;
     Ok(())
+}
+
+fn append(
+    db: &Connection,
+    session: &SessionId,
+    number: u64,
+    message: &Message,
+) -> anyhow::Result<usize> {
+    let add = "INSERT OR FAIL INTO messages (previous, record)
+        SELECT last_message, ?3 FROM sessions LEFT JOIN conversations ON session = id
+        WHERE id = ?1 AND ?2 >= coalesce(length, 0)";
+    if run(db, add, (session.as_str(), int(number), json(message)?))? == 0 {
+        return Ok(0);
+    }
+    let link = "INSERT OR FAIL INTO conversations VALUES (?1, 1, ?2)
+        ON CONFLICT DO UPDATE SET length = length + 1, last_message = ?2";
+    run(db, link, (session.as_str(), db.last_insert_rowid()))
 }
 
 fn put_job(db: &Connection, job: &JobRecord) -> anyhow::Result<usize> {

@@ -15,11 +15,18 @@ CREATE INDEX sessions_by_root ON sessions (root);
 CREATE INDEX sessions_by_owner ON sessions (owner, root) WHERE owner IS NOT NULL;
 CREATE INDEX sessions_by_use ON sessions (used_ms, id) WHERE id = root;
 
+-- A conversation is a chain from its last message back. An index by session would give each
+-- session a page of its own to write, so commits would grow dearer as the history grew.
+CREATE TABLE conversations (
+    session TEXT PRIMARY KEY,
+    length INTEGER NOT NULL,
+    last_message INTEGER NOT NULL
+) STRICT, WITHOUT ROWID;
+
 CREATE TABLE messages (
-    session TEXT NOT NULL,
-    number INTEGER NOT NULL,
-    record TEXT NOT NULL,
-    UNIQUE (session, number)
+    seq INTEGER PRIMARY KEY,
+    previous INTEGER,
+    record TEXT NOT NULL
 ) STRICT;
 
 CREATE TABLE jobs (
@@ -34,7 +41,8 @@ CREATE TABLE jobs (
     file_bytes INTEGER NOT NULL,
     record TEXT NOT NULL
 ) STRICT;
-CREATE INDEX jobs_by_session ON jobs (session);
+-- In blocks of 1,024 jobs, so that new ones share a few pages.
+CREATE INDEX jobs_by_session ON jobs (seq >> 10, session);
 CREATE INDEX jobs_pending ON jobs (phase, session) WHERE phase <> 'heard';
 CREATE INDEX jobs_heard ON jobs (seq, ended_ms) WHERE phase = 'heard';
 CREATE INDEX jobs_with_files ON jobs (phase, seq, file_bytes) WHERE file_bytes > 0;

@@ -1,5 +1,6 @@
 //! The SQLite store, on real files.
 
+mod history;
 mod opening;
 mod sharing;
 mod size;
