@@ -5,7 +5,7 @@ use std::io::{self, Read};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use scopetree_host::nearest;
+use scopetree_host::util::nearest;
 use serde::Deserialize;
 use serde::de::IntoDeserializer;
 use toml::Spanned;

@@ -1,8 +1,9 @@
 //! The tool calls that await their results.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
+use parking_lot::{Mutex, MutexGuard};
 use scopetree_host::{Checked, Error, ErrorCode, Link, ToolResult, ToolUse};
 use serde_json::Value;
 
@@ -76,7 +77,7 @@ impl Calls {
     }
 
     fn lock(&self) -> MutexGuard<'_, VecDeque<Open>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.lock()
     }
 }
 

@@ -1,9 +1,10 @@
 //! What the host writes to the CLI, and the replies that it waits for.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 use anyhow::{Context, anyhow, bail};
+use parking_lot::{Mutex, MutexGuard};
 use scopetree::Scope;
 use scopetree_process::InputPipe;
 use serde_json::{Value, json};
@@ -104,6 +105,6 @@ impl Input {
     }
 
     fn requests(&self) -> MutexGuard<'_, Requests> {
-        self.requests.lock().unwrap_or_else(PoisonError::into_inner)
+        self.requests.lock()
     }
 }

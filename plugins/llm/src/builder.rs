@@ -1,11 +1,11 @@
 use std::fmt;
-use std::net::IpAddr;
 use std::time::Duration;
 
 use genai::chat::{CacheControl, ChatOptions, ReasoningEffort};
 use genai::resolver::{AuthData, Endpoint};
 use genai::{ModelIden, ServiceTarget};
 use reqwest::Url;
+use scopetree_host::util::is_loopback;
 
 use crate::Llm;
 use crate::failure::root_cause;
@@ -200,8 +200,7 @@ fn client(url: &Url) -> Result<genai::Client, String> {
     let mut http = reqwest::Client::builder()
         .redirect(reqwest::redirect::Policy::none())
         .connect_timeout(CONNECT_TIMEOUT);
-    let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
-    if host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback()) {
+    if url.host_str().is_some_and(is_loopback) {
         http = http.no_proxy();
     }
     if url.scheme() == "http" {

@@ -5,11 +5,12 @@ use std::collections::HashMap;
 use std::fs::{self, File, TryLockError};
 use std::io::{self, ErrorKind::NotFound};
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use parking_lot::{Mutex, MutexGuard};
 use scopetree_host::HostId;
+use scopetree_host::util::create_private_dir;
 
-use crate::open::{create_private_dir, create_private_file};
+use crate::open::create_private_file;
 
 #[derive(Debug)]
 pub(crate) struct Hosts {
@@ -77,7 +78,7 @@ impl Hosts {
     }
 
     fn joined(&self) -> MutexGuard<'_, HashMap<HostId, File>> {
-        self.joined.lock().unwrap_or_else(PoisonError::into_inner)
+        self.joined.lock()
     }
 }
 

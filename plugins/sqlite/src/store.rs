@@ -4,6 +4,7 @@ use std::sync::Arc;
 use anyhow::Context;
 use rusqlite::Connection;
 use scopetree_host::store::{Claim, JobQuery, JobRecord, Retention, SessionRecord, Store, Write};
+use scopetree_host::util::create_private_dir;
 use scopetree_host::{HostId, JobId, Message, SessionId, Wake, async_trait};
 use tokio::sync::Mutex;
 use tokio::task::spawn_blocking;
@@ -52,7 +53,7 @@ impl SqliteStore {
 
     fn open_blocking(dir: PathBuf, options: &SqliteOptions) -> Result<Self, OpenError> {
         // Absolute, so that neither a change of directory nor a name like `file:x` moves it.
-        let created = open::create_private_dir(&dir).and_then(|()| std::path::absolute(&dir));
+        let created = create_private_dir(&dir).and_then(|()| std::path::absolute(&dir));
         let dir = created.map_err(|error| OpenError::unavailable(dir, error))?;
         let path = dir.join("store.db");
         let (writer, reader) = open::open(&path, options)?;

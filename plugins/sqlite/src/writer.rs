@@ -5,9 +5,10 @@
 //! no thread, and a paused clock stands still during a commit.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, anyhow, ensure};
+use parking_lot::Mutex;
 use rusqlite::Connection;
 use rusqlite::config::DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
@@ -72,7 +73,7 @@ impl Writer {
         let room = self.room.clone().acquire_owned().await?;
         let (reply, replied) = oneshot::channel();
         let was_served = {
-            let mut queue = lock(&self.queue);
+            let mut queue = self.queue.lock();
             queue.changes.push_back(Box::new(Request { change, value: None, reply, _room: room }));
             std::mem::replace(&mut queue.is_served, true)
         };
@@ -86,7 +87,7 @@ impl Writer {
     /// Syncs the log, and copies it into the database as far as readers allow. It blocks.
     pub(crate) fn checkpoint(&self) -> anyhow::Result<()> {
         if self.damage.get().is_none() {
-            lock(&self.connection).execute_batch("PRAGMA wal_checkpoint(PASSIVE)")?;
+            self.connection.lock().execute_batch("PRAGMA wal_checkpoint(PASSIVE)")?;
         }
         Ok(())
     }
@@ -135,7 +136,7 @@ impl Writer {
 impl Drop for Writer {
     fn drop(&mut self) {
         let keep_log = self.damage.get().is_some();
-        let _ = lock(&self.connection).set_db_config(SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, keep_log);
+        let _ = self.connection.lock().set_db_config(SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, keep_log);
     }
 }
 
@@ -149,13 +150,13 @@ impl Shift {
     fn serve(mut self) {
         while !self.finished {
             let group: Vec<_> = {
-                let mut queue = lock(&self.writer.queue);
+                let mut queue = self.writer.queue.lock();
                 let count = queue.changes.len().min(CHANGES_IN_A_GROUP);
                 (queue.is_served, self.finished) = (count > 0, count == 0);
                 queue.changes.drain(..count).collect()
             };
             if !group.is_empty() {
-                self.writer.commit_group(&lock(&self.writer.connection), group);
+                self.writer.commit_group(&self.writer.connection.lock(), group);
             }
         }
     }
@@ -166,8 +167,8 @@ impl Shift {
 impl Drop for Shift {
     fn drop(&mut self) {
         if !self.finished {
-            roll_back(&lock(&self.writer.connection));
-            let _unserved = std::mem::take(&mut *lock(&self.writer.queue));
+            roll_back(&self.writer.connection.lock());
+            let _unserved = std::mem::take(&mut *self.writer.queue.lock());
         }
     }
 }
@@ -180,8 +181,4 @@ fn execute(connection: &Connection, sql: &str) -> anyhow::Result<()> {
 /// Fails only if there is no transaction, as after some errors.
 fn roll_back(connection: &Connection) {
     let _ = execute(connection, "ROLLBACK");
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -1,10 +1,10 @@
 //! Where a Temporal server is, and how to be let in.
 
-use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use scopetree_host::Error;
+use scopetree_host::util::is_loopback;
 use temporalio_client::{ClientTlsOptions, ConnectionOptions, RetryOptions, TlsOptions, Url};
 
 const KEY_VARIABLE: &str = "TEMPORAL_API_KEY";
@@ -169,7 +169,7 @@ impl Server {
         if key.is_empty() || !key.bytes().all(|byte| byte.is_ascii_graphic()) {
             return Err(Error::invalid("the Temporal API key must be one word of printable ASCII"));
         }
-        if url.scheme() != "https" && !is_loopback(url) {
+        if url.scheme() != "https" && !url.host_str().is_some_and(is_loopback) {
             let url = &self.url;
             let message =
                 format!("the Temporal API key would go to {url} unencrypted; use https://");
@@ -177,11 +177,6 @@ impl Server {
         }
         Ok(Some(key.to_owned()))
     }
-}
-
-fn is_loopback(url: &Url) -> bool {
-    let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
-    host == "localhost" || host.parse().is_ok_and(|address: IpAddr| address.is_loopback())
 }
 
 fn read(what: &str, path: &Path) -> Result<Vec<u8>, Error> {

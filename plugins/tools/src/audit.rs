@@ -2,9 +2,10 @@ use std::collections::HashSet;
 use std::fs::{File, OpenOptions};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use anyhow::Context;
+use parking_lot::Mutex;
 use scopetree_host::{Activation, Decision, Plugin, ToolCall, ToolResult, ToolUse, async_trait};
 use serde::Deserialize;
 use serde_json::json;
@@ -71,7 +72,7 @@ struct Recorded(Mutex<HashSet<String>>);
 impl Recorded {
     fn with<T>(call: &ToolCall, act: impl FnOnce(&mut HashSet<String>) -> T) -> T {
         let recorded = call.session().extension::<Self>();
-        act(&mut recorded.0.lock().unwrap_or_else(|poison| poison.into_inner()))
+        act(&mut recorded.0.lock())
     }
 
     fn has(call: &ToolCall) -> bool {

@@ -1,13 +1,13 @@
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use scopetree::{CloseError, RootScope, Scope, ScopeOptions};
 
 use crate::clock::Clock;
 use crate::job::JobFiles;
-use crate::monitor::lock;
 use crate::store::{MemoryStore, Retention, SharedStore, Store};
 use crate::{Deadlines, Error, ErrorCode, HostId, Limits, Location, SessionId};
 
@@ -56,7 +56,7 @@ pub(crate) struct Shared {
 
 impl Shared {
     pub(crate) fn forget_location(&self, location: &Location) {
-        let mut locations = lock(&self.locations);
+        let mut locations = self.locations.lock();
         // Another may have been opened in its place.
         if locations.get(location.cwd()).is_some_and(Location::is_closing) {
             locations.remove(location.cwd());
@@ -136,7 +136,7 @@ impl Host {
     }
 
     fn location_at(&self, cwd: PathBuf) -> Result<Location, Error> {
-        let mut locations = lock(&self.shared.locations);
+        let mut locations = self.shared.locations.lock();
         if let Some(location) = locations.get(&cwd).filter(|location| !location.is_closing()) {
             return Ok(location.clone());
         }
@@ -147,7 +147,7 @@ impl Host {
 
     /// The open locations, in no order.
     pub fn locations(&self) -> Vec<Location> {
-        lock(&self.shared.locations).values().cloned().collect()
+        self.shared.locations.lock().values().cloned().collect()
     }
 
     /// Applies the retention now. The host also does so when it starts, and once a minute.

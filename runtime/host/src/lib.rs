@@ -59,6 +59,7 @@ pub mod store;
 pub mod testing;
 mod text;
 mod tool;
+pub mod util;
 mod wake;
 
 /// The attribute that implementations of this crate's traits need.
@@ -78,7 +79,7 @@ pub use host::{Host, HostBuilder};
 pub use id::{HostId, JobId, SessionId, WakeId};
 pub use job::{
     Chunk, Ending, Job, JobContext, JobKind, JobSpec, JobState, JobStatus, Notice, Output,
-    Progress, Recovered, Runner, StopOutcome, StopReport, TextOutput, Work,
+    ProcessInfo, Progress, Recovered, Runner, StopOutcome, StopReport, TextOutput, Work,
 };
 pub use limits::{Deadlines, Limits};
 pub use location::Location;
@@ -90,6 +91,5 @@ pub use session::{
     Approval, ApprovalRequest, Cursor, Events, Receipt, Session, SessionOptions, SubagentSpec,
 };
 pub use snapshot::{HostSnapshot, LocationSnapshot, SessionSnapshot};
-pub use text::nearest;
 pub use tool::{Decision, NoArguments, Reply, Tool, ToolCall, ToolResult, ToolSpec};
 pub use wake::{Wake, WakeSpec};

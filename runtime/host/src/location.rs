@@ -1,12 +1,12 @@
 use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use scopetree::{CloseError, Fiber, Scope, ScopeOptions};
 
 use crate::host::Shared;
-use crate::monitor::lock;
 use crate::plugin::{Lease, Plugins, Registry};
 use crate::session::Origin;
 use crate::store::{JobFilter, JobQuery, JobRecord};
@@ -77,7 +77,8 @@ impl Location {
     /// Jobs and their notices are not affected.
     ///
     /// The rebuild finishes although this future is dropped. Called from a tool, a hook or an
-    /// activation, it is only [queued](Rebuild::queued).
+    /// activation, it is only [queued](Rebuild::queued). A tool must not wait for a fiber that
+    /// calls this: the rebuild would wait for the tool until the deadline for calls.
     pub async fn activate(
         &self,
         list: impl IntoIterator<Item = PluginEntry>,
@@ -118,7 +119,7 @@ impl Location {
             return Err(Error::invalid(format!("session {id} belongs to {theirs}, not to {ours}")));
         }
         // It is closing: here, or with the location that this one has replaced.
-        let closing = lock(&host.sessions).get(id).cloned().filter(|_| !self.is_closing());
+        let closing = host.sessions.lock().get(id).cloned().filter(|_| !self.is_closing());
         if let Some(scope) = closing
             && tokio::time::timeout(host.deadlines.close, scope.closed()).await.is_err()
         {
@@ -129,7 +130,7 @@ impl Location {
 
     async fn turn_to_open(&self, id: &SessionId) -> tokio::sync::OwnedMutexGuard<()> {
         let turn = {
-            let mut resuming = lock(&self.0.resuming);
+            let mut resuming = self.0.resuming.lock();
             resuming.retain(|_, turn| Arc::strong_count(turn) > 1);
             resuming.entry(id.clone()).or_default().clone()
         };
@@ -138,12 +139,12 @@ impl Location {
 
     /// An open session.
     pub fn session(&self, id: &SessionId) -> Option<Session> {
-        lock(&self.0.sessions).get(id).cloned()
+        self.0.sessions.lock().get(id).cloned()
     }
 
     /// The open sessions, subagents included, in no order.
     pub fn sessions(&self) -> Vec<Session> {
-        lock(&self.0.sessions).values().cloned().collect()
+        self.0.sessions.lock().values().cloned().collect()
     }
 
     /// From now on, resumes with `options` each of this location's sessions whose wake is due and
@@ -225,11 +226,11 @@ impl Location {
     pub(crate) fn resume_at(&self, due_ms: u64, reaped: &Session) {
         let (location, id, options) = (self.clone(), reaped.id().clone(), reaped.options().clone());
         // Locked first, so that a fiber whose wake is already due finds itself listed.
-        let mut alarms = lock(&self.0.alarms);
+        let mut alarms = self.0.alarms.lock();
         let fiber = self.0.sessions_scope.fork(format!("wake {id}"), async move |_| {
             location.host().clock.sleep_until(due_ms).await;
             // Taken out first, or resuming would interrupt this very fiber.
-            lock(&location.0.alarms).remove(&id);
+            location.0.alarms.lock().remove(&id);
             location.resume_for_wake(&id, &options).await;
             Ok(())
         });
@@ -279,14 +280,14 @@ impl Location {
 
     /// An open session keeps its own time.
     pub(crate) fn cancel_alarm(&self, id: &SessionId) {
-        if let Some(alarm) = lock(&self.0.alarms).remove(id) {
+        if let Some(alarm) = self.0.alarms.lock().remove(id) {
             alarm.request_interrupt();
         }
     }
 
     pub(crate) fn register(&self, session: &Session, scope: &Scope) -> Result<(), Error> {
-        let mut in_host = lock(&self.host().sessions);
-        let (mut sessions, limit) = (lock(&self.0.sessions), self.host().limits.sessions);
+        let mut in_host = self.host().sessions.lock();
+        let (mut sessions, limit) = (self.0.sessions.lock(), self.host().limits.sessions);
         if in_host.contains_key(session.id()) {
             return Err(Error::new(
                 ErrorCode::Busy,
@@ -302,8 +303,8 @@ impl Location {
     }
 
     pub(crate) fn unregister(&self, id: &SessionId) {
-        let _session = lock(&self.0.sessions).remove(id);
-        lock(&self.host().sessions).remove(id);
+        let _session = self.0.sessions.lock().remove(id);
+        self.host().sessions.lock().remove(id);
     }
 
     pub(crate) fn broadcast(&self, event: &Event) {

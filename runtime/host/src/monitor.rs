@@ -1,11 +1,5 @@
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
+use parking_lot::Mutex;
 use tokio::sync::Notify;
-
-/// Locks although another holder panicked: the host outlives a plugin's panic.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 /// State behind a lock, with a way to wait for a condition on it.
 #[derive(Debug, Default)]
@@ -20,11 +14,11 @@ impl<T> Monitor<T> {
     }
 
     pub(crate) fn read<R>(&self, read: impl FnOnce(&T) -> R) -> R {
-        read(&lock(&self.state))
+        read(&self.state.lock())
     }
 
     pub(crate) fn update<R>(&self, change: impl FnOnce(&mut T) -> R) -> R {
-        let result = change(&mut lock(&self.state));
+        let result = change(&mut self.state.lock());
         self.changed.notify_waiters();
         result
     }
@@ -50,7 +44,7 @@ impl<T> Monitor<T> {
         tokio::task::coop::consume_budget().await;
         loop {
             let changed = self.changed.notified();
-            if let Some(found) = attempt(&mut lock(&self.state)) {
+            if let Some(found) = attempt(&mut self.state.lock()) {
                 return found;
             }
             changed.await;

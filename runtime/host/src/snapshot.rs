@@ -1,11 +1,17 @@
 //! What a host is doing, as data that can be sent to another process.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use scopetree::{NodeKind, NodeState, Snapshot};
 use serde::{Deserialize, Serialize};
 
-use crate::{HoldInfo, Host, HostId, JobStatus, Location, PluginInfo, Session, SessionId};
+use crate::{
+    HoldInfo, Host, HostId, Job, JobId, JobStatus, Location, PluginInfo, ProcessInfo, Session,
+    SessionId,
+};
+
+const PROCESSES_OF_A_JOB: usize = 64;
 
 /// A copy of a host's live state, from [`Host::snapshot`].
 ///
@@ -51,6 +57,9 @@ pub struct SessionSnapshot {
     pub hold: Option<HoldInfo>,
     /// Its jobs that run, or have left something behind.
     pub jobs: Vec<JobStatus>,
+    /// The first 64 live processes of each of those jobs that has any.
+    #[serde(default)]
+    pub processes: BTreeMap<JobId, Vec<ProcessInfo>>,
 }
 
 impl Host {
@@ -103,6 +112,7 @@ fn location(location: &Location) -> LocationSnapshot {
 }
 
 fn session(session: &Session) -> SessionSnapshot {
+    let jobs = session.live_jobs();
     SessionSnapshot {
         session: session.id().clone(),
         parent: session.parent().cloned(),
@@ -110,6 +120,13 @@ fn session(session: &Session) -> SessionSnapshot {
         closing: session.is_closing(),
         unread_notices: session.state().read(|state| state.inbox.jobs().len()),
         hold: session.hold(),
-        jobs: session.live_jobs().iter().map(|job| job.status()).collect(),
+        jobs: jobs.iter().map(Job::status).collect(),
+        processes: jobs.iter().filter_map(processes).collect(),
     }
+}
+
+fn processes(job: &Job) -> Option<(JobId, Vec<ProcessInfo>)> {
+    let mut processes = job.processes();
+    processes.truncate(PROCESSES_OF_A_JOB);
+    (!processes.is_empty()).then(|| (job.id().clone(), processes))
 }

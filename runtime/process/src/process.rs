@@ -4,10 +4,11 @@ use std::{
     io,
     path::PathBuf,
     process::ExitStatus,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
+use parking_lot::{Mutex, MutexGuard};
 use scopetree::Scope;
 use tokio::sync::{oneshot, watch};
 
@@ -273,7 +274,7 @@ impl Process {
     }
 
     fn pipes(&self) -> MutexGuard<'_, Pipes> {
-        self.pipes.lock().unwrap_or_else(PoisonError::into_inner)
+        self.pipes.lock()
     }
 
     /// Waits until the leader has exited. What it started may live on.

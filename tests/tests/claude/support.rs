@@ -1,4 +1,5 @@
 use scopetree_claude::ClaudeCode;
+use scopetree_host::testing::TestHost;
 use scopetree_host::{Event, Host, Outcome, PluginEntry, Query, Session, SessionOptions};
 use scopetree_tests::{PATIENCE, Sandbox};
 
@@ -33,7 +34,7 @@ pub(crate) fn confined(sandbox: &Sandbox, claude: ClaudeCode) -> ClaudeCode {
     vars.fold(claude.env_clear(), |claude, (name, value)| claude.env(name, value.unwrap()))
 }
 
-pub(crate) async fn open(sandbox: &Sandbox, claude: ClaudeCode) -> (Host, Session) {
+pub(crate) async fn open(sandbox: &Sandbox, claude: ClaudeCode) -> (TestHost, Session) {
     open_with(sandbox, SessionOptions::new().backend(claude), Vec::new()).await
 }
 
@@ -41,16 +42,14 @@ pub(crate) async fn open_with(
     sandbox: &Sandbox,
     options: SessionOptions,
     plugins: Vec<PluginEntry>,
-) -> (Host, Session) {
-    let host = Host::builder().build().await.unwrap();
-    let location = host.location(sandbox.cwd()).unwrap();
-    location.activate(plugins).await.unwrap();
-    let session = location.open(options).await.unwrap();
+) -> (TestHost, Session) {
+    let host = TestHost::start_in(sandbox.cwd(), Host::builder(), plugins).await;
+    let session = host.location().open(options).await.unwrap();
     (host, session)
 }
 
-pub(crate) async fn close(sandbox: &Sandbox, host: Host) {
-    host.close().await.unwrap();
+pub(crate) async fn close(sandbox: &Sandbox, host: TestHost) {
+    host.close().await;
     sandbox.assert_nothing_left();
 }
 

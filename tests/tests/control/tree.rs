@@ -21,10 +21,13 @@ async fn it_shows_plugins_sessions_jobs_processes_and_what_holds_the_query() {
     assert!(parent["hold"]["ceiling_left_ms"].as_u64().unwrap() <= 600_000);
     assert_eq!((&subagent["parent"], &subagent["in_turn"]), (&json!(session), &json!(true)));
     assert!(subagent["jobs"][0]["live_processes"].as_u64() > Some(0));
+    let processes = &subagent["processes"][subagent["jobs"][0]["job"].as_str().unwrap()];
+    let is_listed = |pid: i32| processes.as_array().unwrap().iter().any(|one| one["pid"] == pid);
+    assert!(sandbox.processes().iter().any(|(pid, _)| is_listed(*pid)), "{subagent}");
     assert!(nodes.iter().all(|node| node["age_ms"].is_u64()));
 
     let shown = until_shown(&sandbox, &["tree"], &format!("{session} is held")).await;
-    for part in [&job, "shell@", "subagent, in a turn", "─ process ", "echo first"] {
+    for part in [&job, " bash", "shell@", "subagent, in a turn", "─ process ", "echo first"] {
         assert!(shown.contains(part), "no {part:?} in:\n{shown}");
     }
     assert!(!shown.contains('\x1b') && !shown.contains(".rs:"), "{shown}");

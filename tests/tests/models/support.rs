@@ -1,7 +1,8 @@
 use std::time::Duration;
 
 use scopetree_host::schemars::JsonSchema;
-use scopetree_host::{Activation, Agent, Event, Host, Location, Outcome, PluginEntry};
+use scopetree_host::testing::TestHost;
+use scopetree_host::{Activation, Agent, Event, Outcome, PluginEntry};
 use scopetree_host::{Session, SessionOptions, Tool};
 use scopetree_llm::{Llm, LlmBuilder};
 use scopetree_tests::provider::{Format, KEY, Provider};
@@ -32,8 +33,7 @@ struct Echo {
 
 /// A session whose tools, `echo` and `web_search`, return their `say` argument.
 pub(crate) struct Chat {
-    _host: Host,
-    location: Location,
+    test: TestHost,
     pub(crate) session: Session,
 }
 
@@ -51,16 +51,14 @@ impl Chat {
             }
             Ok(())
         });
-        let host = Host::builder().build().await.unwrap();
-        let location = host.location(".").unwrap();
-        location.activate([echo]).await.unwrap();
-        let session = location.open(options(llm)).await.unwrap();
-        Self { _host: host, location, session }
+        let test = TestHost::start([echo]).await;
+        Self { session: test.agent(llm.build().unwrap()).await, test }
     }
 
     pub(crate) async fn switch_to(&mut self, llm: LlmBuilder) {
         self.session.close().await.unwrap();
-        self.session = self.location.resume(self.session.id(), options(llm)).await.unwrap();
+        let options = SessionOptions::new().backend(Agent::new(llm.build().unwrap()));
+        self.session = self.test.location().resume(self.session.id(), options).await.unwrap();
     }
 
     pub(crate) async fn ask(&self, prompt: &str) -> Said {
@@ -94,8 +92,4 @@ impl Said {
 
 pub(crate) async fn ask_once(llm: LlmBuilder) -> Said {
     Chat::open(llm).await.ask("go").await
-}
-
-fn options(llm: LlmBuilder) -> SessionOptions {
-    SessionOptions::new().backend(Agent::new(llm.build().unwrap()))
 }

@@ -103,7 +103,7 @@ async fn the_turn_limit_fails_the_query_and_stops_its_jobs() {
         sandbox.write_config(config);
         let done = sandbox.run_script(&background(ENDLESS), args).finish().await.expect_code(1);
         assert_eq!(done.result()["is_error"], true);
-        assert_eq!(done.stderr.matches("limit of 1 turns").count(), 1, "{}", done.stderr);
+        assert_eq!(done.stderr.matches("limit of 1 turn ").count(), 1, "{}", done.stderr);
         sandbox.assert_nothing_left();
     }
 }

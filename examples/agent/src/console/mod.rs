@@ -3,12 +3,12 @@
 mod keyboard;
 
 use std::io::{self, IsTerminal, Write};
-use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
 
 use anstream::stream::RawStream;
 use anstream::{AutoStream, ColorChoice};
 use anstyle::Style;
+use parking_lot::{Mutex, MutexGuard};
 
 pub(crate) use self::keyboard::Keyboard;
 
@@ -37,7 +37,7 @@ impl LastLine {
 }
 
 fn last_line() -> MutexGuard<'static, LastLine> {
-    LAST_LINE.lock().unwrap_or_else(|poison| poison.into_inner())
+    LAST_LINE.lock()
 }
 
 /// What to write to the terminal before a line that does not go through [`print()`].

@@ -2,11 +2,12 @@
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{Mode, OFlags};
 use scopetree_host::HostId;
+use scopetree_host::util::create_private_dir;
 use tokio::net::{UnixListener, UnixStream};
 
 pub(super) type Stream = UnixStream;
@@ -22,7 +23,7 @@ pub(super) struct Directory {
 
 impl Directory {
     pub(super) fn create(path: &Path) -> io::Result<Self> {
-        fs::DirBuilder::new().recursive(true).mode(PRIVATE).create(path)?;
+        create_private_dir(path)?;
         let directory = Self::open(path)?;
         directory.handle.set_permissions(fs::Permissions::from_mode(PRIVATE))?;
         Ok(directory)

@@ -148,7 +148,7 @@ impl McpPlugin {
             for name in wanted {
                 let offered = || tools.iter().map(|tool| &*tool.name);
                 if offered().all(|offered| offered != name) {
-                    let hint = scopetree_host::nearest(name, offered());
+                    let hint = scopetree_host::util::nearest(name, offered());
                     let hint = hint.map(|near| format!("; did you mean {near:?}?"));
                     anyhow::bail!("it has no tool {name:?}{}", hint.unwrap_or_default());
                 }

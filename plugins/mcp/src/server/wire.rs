@@ -7,9 +7,10 @@
 use std::{
     collections::HashMap,
     io,
-    sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError},
+    sync::{Arc, OnceLock},
 };
 
+use parking_lot::{Mutex, MutexGuard};
 use rmcp::{
     RoleServer,
     model::{
@@ -79,7 +80,7 @@ impl Connection {
     }
 
     fn open_calls(&self) -> MutexGuard<'_, HashMap<RequestId, Vec<Receipt>>> {
-        self.open_calls.lock().unwrap_or_else(PoisonError::into_inner)
+        self.open_calls.lock()
     }
 
     fn close_call(&self, call: Option<&RequestId>) -> Vec<Receipt> {

@@ -9,9 +9,10 @@ use std::{
     fs::{self, File},
     io::Read,
     path::{Path, PathBuf},
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::Arc,
 };
 
+use parking_lot::{Mutex, MutexGuard};
 use scopetree_process::Command;
 
 use super::exports;
@@ -51,7 +52,7 @@ pub(super) struct Changes {
 
 impl Memory {
     pub(super) fn lock(&self) -> MutexGuard<'_, Changes> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.lock()
     }
 }
 
@@ -117,7 +118,7 @@ impl Recording {
     /// Applies what the shell has saved, if this is the first call, and deletes the file.
     pub(super) fn collect(&self) {
         // Held throughout, so that whoever comes second finds the changes applied.
-        let mut start = self.start.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut start = self.start.lock();
         let mut saved = Vec::new();
         let _ = File::open(&self.file).and_then(|file| file.take(MAX_FILE).read_to_end(&mut saved));
         let _ = fs::remove_file(&self.file);

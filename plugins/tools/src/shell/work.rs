@@ -8,8 +8,8 @@ use std::{
 };
 
 use scopetree_host::{
-    Chunk, Ending, Error, JobContext, Output, Progress, Recovered, Runner, Work, async_trait,
-    store::JobRecord,
+    Chunk, Ending, Error, JobContext, Output, ProcessInfo, Progress, Recovered, Runner, Work,
+    async_trait, store::JobRecord,
 };
 use scopetree_process::{InputPipe, Process, Status};
 use tokio::{io::AsyncWriteExt, sync::Mutex};
@@ -79,6 +79,11 @@ impl Work for ProcessWork {
         progress.live_processes = self.process.members().len();
         progress.containment = Some(self.process.containment().to_string());
         progress
+    }
+
+    fn processes(&self) -> Vec<ProcessInfo> {
+        let members = self.process.members().into_iter();
+        members.map(|member| ProcessInfo::new(member.pid, member.name)).collect()
     }
 
     fn output(&self) -> Option<Arc<dyn Output>> {

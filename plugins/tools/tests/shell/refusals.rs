@@ -80,7 +80,7 @@ on_supervisor! {
         for job in &jobs {
             has(&t.wait(job).await, json!({ "state": "completed" }));
         }
-        t.host.close().await?;
+        t.close().await;
     }
 
     async fn a_deleted_log_does_not_hide_the_status(t) {

@@ -76,7 +76,7 @@ async fn on_a_full_disk_a_job_keeps_its_exit_and_says_what_was_lost() {
         outer.run("touch state/{1..32}").await;
         let refusal = t.refused("shell", json!({ "command": "true" })).await;
         assert!(refusal.contains("No space left"), "{refusal}");
-        t.host.close().await?;
+        t.close().await;
         assert_eq!(outer.text_of("umount state").await, "");
         Ok(())
     })

@@ -145,5 +145,5 @@ async fn a_stop_whose_end_is_not_recorded_says_so_and_goes_on() {
     let refusal = t.refused("job_stop", json!({ "job": job.id() })).await;
     assert!(refusal.starts_with("failed") && refusal.contains("not recorded"), "{refusal}");
     has(&t.wait(&json!(job.id())).await, json!({ "state": "stopped" }));
-    t.host.close().await.unwrap();
+    t.close().await;
 }

@@ -1,7 +1,8 @@
 use std::{fs, path::PathBuf, time::Duration};
 
 pub(crate) use anyhow::Result;
-use scopetree_host::{Host, HostBuilder, Location, PluginEntry, Session, SessionOptions};
+use scopetree_host::testing::TestHost;
+use scopetree_host::{Host, HostBuilder, Location, PluginEntry, Session};
 use scopetree_tools::{Jobs, Shell};
 pub(crate) use serde_json::{Value, json};
 
@@ -33,6 +34,7 @@ macro_rules! on_supervisor {
 }
 
 pub(crate) struct Fixture {
+    test: TestHost,
     pub(crate) host: Host,
     pub(crate) location: Location,
     pub(crate) session: Session,
@@ -47,21 +49,25 @@ pub(crate) async fn run(process_groups: bool, body: impl AsyncFnOnce(&Fixture) -
     let host = Host::builder().state_dir(state.path());
     let t = Fixture::new(host, scratch.path().canonicalize().unwrap(), shell).await;
     tokio::time::timeout(Duration::from_secs(300), body(&t)).await.unwrap().unwrap();
-    t.host.close().await.unwrap();
+    t.close().await;
 }
 
 impl Fixture {
     pub(crate) async fn new(host: HostBuilder, dir: PathBuf, shell: Shell) -> Self {
-        let host = host.build().await.unwrap();
-        let location = host.location(&dir).unwrap();
-        location.activate([PluginEntry::new(shell.clone()), Jobs::new().into()]).await.unwrap();
-        let session = location.open(SessionOptions::new()).await.unwrap();
-        Self { host, location, session, dir, shell }
+        let plugins = [PluginEntry::new(shell.clone()), Jobs::new().into()];
+        let test = TestHost::start_in(&dir, host, plugins).await;
+        let (host, location) = (test.host().clone(), test.location().clone());
+        Self { host, location, session: test.session().clone(), test, dir, shell }
+    }
+
+    /// Closes the host, and checks that it left nothing behind.
+    pub(crate) async fn close(self) {
+        self.test.close().await;
     }
 
     pub(crate) async fn reconfigure(&self, shell: Shell) {
         let plugins = [PluginEntry::new(shell).revision("changed"), Jobs::new().into()];
-        assert_eq!(self.location.activate(plugins).await.unwrap().started, ["shell", "jobs"]);
+        assert_eq!(self.test.rebuild(plugins).await.started, ["shell", "jobs"]);
     }
 
     /// A call that must succeed, and whose result the agent gets.
@@ -115,9 +121,7 @@ impl Fixture {
 
     /// Takes the unread notices.
     pub(crate) async fn notices(&self) -> Vec<Value> {
-        let (notices, receipt) = self.session.take_notices();
-        receipt.acknowledge().await.unwrap();
-        notices.iter().map(|notice| json!(notice)).collect()
+        self.test.notices().await.iter().map(|notice| json!(notice)).collect()
     }
 
     pub(crate) fn open_gate(&self) {

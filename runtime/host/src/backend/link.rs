@@ -122,7 +122,8 @@ impl Link {
         let limit = self.session.options().max_turns;
         self.session.state().update(|state| {
             if state.steps >= limit {
-                return Err(Error::limit("turns", limit as usize, "the answer is not finished"));
+                let turns = if limit == 1 { "turn" } else { "turns" };
+                return Err(Error::limit(turns, limit as usize, "the answer is not finished"));
             }
             state.steps += 1;
             Ok(())

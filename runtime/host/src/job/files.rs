@@ -1,10 +1,10 @@
-use std::fs::DirBuilder;
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::Mutex;
+
+use parking_lot::Mutex;
 
 use crate::JobId;
-use crate::monitor::lock;
+use crate::util::create_private_dir;
 
 /// The directories in which jobs keep their logs, one a job.
 #[derive(Debug)]
@@ -27,21 +27,18 @@ impl JobFiles {
         let name = Some(job.as_str()).filter(|id| !id.is_empty() && id.bytes().all(plain))?;
         match self {
             Self::Kept(root) => Some(root.join(name)),
-            Self::Temporary(root) => lock(root).as_ref().map(|root| root.path().join(name)),
+            Self::Temporary(root) => root.lock().as_ref().map(|root| root.path().join(name)),
         }
     }
 
     pub(crate) fn create(&self, job: &JobId) -> io::Result<PathBuf> {
         if let Self::Temporary(root) = self
-            && let root @ None = &mut *lock(root)
+            && let root @ None = &mut *root.lock()
         {
             *root = Some(tempfile::Builder::new().prefix("scopetree-").tempdir()?);
         }
         let path = self.path(job).ok_or(io::ErrorKind::InvalidFilename)?;
-        let mut builder = DirBuilder::new();
-        #[cfg(unix)]
-        std::os::unix::fs::DirBuilderExt::mode(&mut builder, 0o700);
-        builder.recursive(true).create(&path).map_err(|error| {
+        create_private_dir(&path).map_err(|error| {
             io::Error::new(error.kind(), format!("cannot create {}: {error}", path.display()))
         })?;
         Ok(path)
@@ -70,7 +67,7 @@ impl JobFiles {
 
     pub(crate) fn remove_temporary(&self) {
         if let Self::Temporary(root) = self {
-            drop(lock(root).take());
+            drop(root.lock().take());
         }
     }
 }

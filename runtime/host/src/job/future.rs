@@ -1,11 +1,10 @@
-use std::sync::Mutex;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use parking_lot::Mutex;
 use scopetree::{Fiber, Scope};
 
 use crate::error::unless_interrupted;
-use crate::monitor::lock;
 use crate::{Ending, JobState, Work};
 
 /// A future as a job. Its cleanup is over before its end is announced.
@@ -31,7 +30,7 @@ impl FutureWork {
 #[async_trait]
 impl Work for FutureWork {
     async fn wait(&self) -> Ending {
-        let Some(fiber) = lock(&self.fiber).take() else { return std::future::pending().await };
+        let Some(fiber) = self.fiber.lock().take() else { return std::future::pending().await };
         match fiber.join().await {
             Ok(ending) => ending,
             Err(cause) if cause.is_interrupted() => Ending::new(JobState::Stopped),

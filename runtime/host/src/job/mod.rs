@@ -24,7 +24,7 @@ pub(crate) use self::observer::Observer;
 pub use self::output::{Chunk, Output, TextOutput};
 pub use self::spec::JobSpec;
 pub use self::status::{JobKind, JobState, JobStatus, StopOutcome, StopReport};
-pub use self::work::{Ending, JobContext, Progress, Recovered, Runner, Work};
+pub use self::work::{Ending, JobContext, ProcessInfo, Progress, Recovered, Runner, Work};
 use crate::clock::millis;
 use crate::monitor::Monitor;
 use crate::store::JobRecord;
@@ -149,6 +149,12 @@ impl Job {
             status.containment = progress.containment;
         }
         status
+    }
+
+    /// Its live processes on this machine.
+    pub fn processes(&self) -> Vec<ProcessInfo> {
+        let work = self.0.state.read(|state| state.work.clone());
+        work.map(|work| work.processes()).unwrap_or_default()
     }
 
     /// Its answer or the tail of its output, once it has ended.

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use scopetree::Scope;
+use serde::{Deserialize, Serialize};
 
 use crate::store::JobRecord;
 use crate::{Error, ErrorCode, JobId, JobState, Output, Session};
@@ -32,6 +33,11 @@ pub trait Work: Send + Sync + 'static {
         Progress::default()
     }
 
+    /// Its live processes on this machine, for snapshots. It must not block for long.
+    fn processes(&self) -> Vec<ProcessInfo> {
+        Vec::new()
+    }
+
     /// Its output, which must stay readable after the job's scope has closed.
     fn output(&self) -> Option<Arc<dyn Output>> {
         None
@@ -40,6 +46,23 @@ pub trait Work: Send + Sync + 'static {
     /// Sends it input, and then the end of input if `eof` is set.
     async fn write(&self, _text: &str, _eof: bool) -> anyhow::Result<()> {
         Err(Error::new(ErrorCode::Unsupported, "this kind of job takes no input").into())
+    }
+}
+
+/// One live process of a job.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct ProcessInfo {
+    /// Its process id.
+    pub pid: u32,
+    /// Its name, as the OS has it.
+    pub name: String,
+}
+
+impl ProcessInfo {
+    /// A process with this id and name.
+    pub fn new(pid: u32, name: impl Into<String>) -> Self {
+        Self { pid, name: name.into() }
     }
 }
 

@@ -1,10 +1,11 @@
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use futures::FutureExt;
+use parking_lot::Mutex;
 use scopetree::{Layer, Scope, Services};
 
+use super::dispose::dispose;
 use super::{Hook, Registry};
-use crate::monitor::lock;
 use crate::{Decision, Error, ErrorCode, Location, Runner, Tool, ToolCall, ToolResult, ToolUse};
 
 /// One run of a plugin: where it registers things, and the scope that they end with.
@@ -26,6 +27,12 @@ struct Draft {
     services: Services,
 }
 
+impl Drop for Draft {
+    fn drop(&mut self) {
+        dispose(std::mem::take(&mut self.services));
+    }
+}
+
 impl Activation {
     pub(super) fn new(plugin: &str, scope: Scope, location: Location, earlier: &Registry) -> Self {
         let draft = Draft { registry: Some(earlier.clone()), services: earlier.services.clone() };
@@ -34,8 +41,10 @@ impl Activation {
 
     /// Also breaks the cycle through a tool that has captured this handle.
     pub(super) fn seal(&self) -> Registry {
-        let mut draft = lock(&self.0.draft);
-        Registry { services: draft.services.clone(), ..draft.registry.take().unwrap_or_default() }
+        let mut draft = self.0.draft.lock();
+        let mut registry = draft.registry.take().unwrap_or_default();
+        registry.services = draft.services.clone();
+        registry
     }
 
     /// The scope for the plugin's resources and fibers. It closes when the plugin does.
@@ -50,14 +59,14 @@ impl Activation {
 
     /// The services of earlier plugins, and those that this one has provided.
     pub fn services(&self) -> Services {
-        lock(&self.0.draft).services.clone()
+        self.0.draft.lock().services.clone()
     }
 
     /// Offers a service to later plugins, which close before this one does.
     pub fn provide<T: ?Sized + Send + Sync + 'static>(&self, service: Arc<T>) -> Result<(), Error> {
         self.register(|_| Ok(()))?;
         let services = self.services().with(service);
-        lock(&self.0.draft).services = services;
+        self.0.draft.lock().services = services;
         Ok(())
     }
 
@@ -65,7 +74,7 @@ impl Activation {
     pub async fn provide_layer(&self, layer: &Layer) -> Result<(), Error> {
         self.register(|_| Ok(()))?;
         let services = layer.build_on(self.scope(), &self.services()).await?;
-        lock(&self.0.draft).services = services;
+        self.0.draft.lock().services = services;
         Ok(())
     }
 
@@ -84,7 +93,7 @@ impl Activation {
 
     /// A tool that this or an earlier plugin has registered, to wrap and [replace](Self::replace_tool).
     pub fn earlier_tool(&self, name: &str) -> Option<Tool> {
-        lock(&self.0.draft).registry.as_ref()?.tool(name).cloned()
+        self.0.draft.lock().registry.as_ref()?.tool(name).cloned()
     }
 
     /// Offers `tool` in place of the one with its name, for as long as this plugin is active.
@@ -149,7 +158,7 @@ impl Activation {
     }
 
     fn register(&self, add: impl FnOnce(&mut Registry) -> Result<(), Error>) -> Result<(), Error> {
-        match &mut lock(&self.0.draft).registry {
+        match &mut self.0.draft.lock().registry {
             Some(registry) => add(registry),
             None => Err(Error::new(
                 ErrorCode::Closed,

@@ -1,17 +1,20 @@
 //! Plugins, and how a location's list of them is rebuilt.
 
 mod activation;
+mod dispose;
 mod rebuild;
 mod registry;
 
 use std::sync::Arc;
 
+use anyhow::Context;
 use async_trait::async_trait;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 pub use self::activation::Activation;
+use self::dispose::dispose;
 pub(crate) use self::rebuild::Plugins;
 pub(crate) use self::registry::{Gate, Hook, Lease, Registry, as_plugin_code};
 use crate::Error;
@@ -38,7 +41,7 @@ pub trait Plugin: Send + Sync + 'static {
 /// A plugin at one revision: an entry of the list that a location activates.
 #[derive(Clone)]
 pub struct PluginEntry {
-    plugin: Arc<dyn Plugin>,
+    plugin: Arc<Code>,
     id: String,
     revision: String,
     guard: bool,
@@ -48,7 +51,7 @@ impl PluginEntry {
     /// An entry with an empty revision.
     pub fn new(plugin: impl Plugin) -> Self {
         let (id, guard) = (plugin.id().to_owned(), plugin.is_guard());
-        Self { plugin: Arc::new(plugin), id, revision: String::new(), guard }
+        Self { plugin: Arc::new(Code(Some(Box::new(plugin)))), id, revision: String::new(), guard }
     }
 
     /// A plugin that is only its `activate`.
@@ -97,6 +100,21 @@ impl<P: Plugin> From<P> for PluginEntry {
 impl std::fmt::Debug for PluginEntry {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("PluginEntry").field("id", &self.id).finish_non_exhaustive()
+    }
+}
+
+/// `None` only while it is dropped.
+struct Code(Option<Box<dyn Plugin>>);
+
+impl Code {
+    async fn activate(&self, activation: Activation) -> anyhow::Result<()> {
+        self.0.as_ref().context("the plugin was dropped")?.activate(activation).await
+    }
+}
+
+impl Drop for Code {
+    fn drop(&mut self) {
+        dispose(self.0.take());
     }
 }
 

@@ -2,8 +2,9 @@
 //! although their caller is dropped.
 
 use std::collections::{HashMap, HashSet};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use scopetree::Scope;
 use tokio::sync::{mpsc, oneshot};
 
@@ -11,7 +12,6 @@ use super::registry::in_plugin_code;
 use super::{
     Activation, Gate, PluginEntry, PluginInfo, PluginProblem, Rebuild, Registry, as_plugin_code,
 };
-use crate::monitor::lock;
 use crate::{Error, Event, Location};
 
 const QUEUED_REBUILDS: usize = 64;
@@ -54,7 +54,7 @@ impl Plugins {
             active: slot.running.is_some(),
             error: slot.error.clone(),
         };
-        lock(&self.slots).iter().map(info).collect()
+        self.slots.lock().iter().map(info).collect()
     }
 
     pub(crate) async fn activate(&self, list: Vec<PluginEntry>) -> Result<Rebuild, Error> {
@@ -90,7 +90,7 @@ impl Plugins {
     pub(crate) async fn shut_down(&self, location: &Location) -> anyhow::Result<()> {
         let mut report = Rebuild::default();
         // A rebuild was cut off. Its plugin may be using the earlier ones.
-        let in_transit = lock(&self.in_transit).take();
+        let in_transit = self.in_transit.lock().take();
         if let Some((entry, scope)) = in_transit {
             self.close_one(location, entry, scope, &mut report).await;
         }
@@ -104,7 +104,7 @@ impl Plugins {
 
     async fn rebuild(&self, location: &Location, list: Vec<PluginEntry>) -> Rebuild {
         let mut report = Rebuild::default();
-        let old = lock(&self.slots).clone();
+        let old = self.slots.lock().clone();
         let matches = |(slot, entry): &(&Slot, &PluginEntry)| {
             slot.listed.id == entry.id && slot.listed.revision == entry.revision
         };
@@ -128,9 +128,9 @@ impl Plugins {
             let mut slot =
                 Slot { listed, last_good, running: None, error: None, activations, registry };
             self.fill(location, &mut slot, &mut report).await;
-            *lock(&self.in_transit) = None;
+            *self.in_transit.lock() = None;
             registry = slot.registry.clone();
-            lock(&self.slots).push(slot);
+            self.slots.lock().push(slot);
         }
         self.gate.open(registry);
         report
@@ -140,7 +140,7 @@ impl Plugins {
         self.gate.shut(location.host().deadlines.calls).await;
         loop {
             let Some(slot) = ({
-                let mut slots = lock(&self.slots);
+                let mut slots = self.slots.lock();
                 if slots.len() > keep { slots.pop() } else { None }
             }) else {
                 return;
@@ -158,11 +158,11 @@ impl Plugins {
         scope: Scope,
         report: &mut Rebuild,
     ) {
-        *lock(&self.in_transit) = Some((entry.clone(), scope.clone()));
+        *self.in_transit.lock() = Some((entry.clone(), scope.clone()));
         if let Err(error) = scope.close_within(location.host().deadlines.teardown).await {
             report.add_problem(&entry, format!("its teardown went wrong: {error}"));
         }
-        *lock(&self.in_transit) = None;
+        *self.in_transit.lock() = None;
         report.closed.push(entry.id);
     }
 
@@ -197,7 +197,7 @@ impl Plugins {
         let deadlines = &location.host().deadlines;
         slot.activations += 1;
         let scope = self.scope.child(format!("{}@{}", entry.id, slot.activations));
-        *lock(&self.in_transit) = Some((entry.clone(), scope.clone()));
+        *self.in_transit.lock() = Some((entry.clone(), scope.clone()));
         let activation =
             Activation::new(&entry.id, scope.clone(), location.clone(), &slot.registry);
         let (plugin, handle, earlier) =

@@ -9,6 +9,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
+use super::dispose::dispose;
 use crate::{Decision, Runner, Tool, ToolCall, ToolResult, ToolSpec, ToolUse};
 
 type BeforeFn =
@@ -48,6 +49,16 @@ impl Registry {
 
     pub(crate) fn specs(&self) -> Vec<ToolSpec> {
         self.tools.iter().map(|tool| tool.spec().clone()).collect()
+    }
+}
+
+impl Drop for Registry {
+    fn drop(&mut self) {
+        self.tools.drain(..).for_each(dispose);
+        self.before.drain(..).for_each(dispose);
+        self.after.drain(..).for_each(dispose);
+        self.runners.drain().for_each(dispose);
+        dispose(std::mem::take(&mut self.services));
     }
 }
 

@@ -83,11 +83,11 @@ impl ActiveQuery {
     /// A quiet time confirms nothing while the inbox `owes_turn`.
     pub(crate) fn feed(
         &mut self,
-        signal: Signal<Event>,
+        signal: Option<Signal<Event>>,
         quiet_time: Option<Duration>,
         owes_turn: impl Fn() -> bool,
     ) -> Option<Event> {
-        let mut made = self.apply(signal, quiet_time);
+        let mut made = signal.and_then(|signal| self.apply(signal, quiet_time));
         while let Some(timer) = self.due_timer() {
             let signal = match (timer, quiet_time) {
                 (Timer::Quiet | Timer::DrainGrace, _) if owes_turn() => Signal::Owed,

@@ -81,8 +81,7 @@ impl Session {
                 Some((true, _)) => break,
                 Some((false, deadline)) => tokio::select! {
                     () = self.state().until(|state| outlook(state) != seen) => {}
-                    // An unknown snapshot changes nothing, and lets the due timers fire.
-                    () = sleep_until(deadline) => self.state().update(|s| s.signal(Signal::Tasks(None))),
+                    () = sleep_until(deadline) => self.state().update(State::fire_timers),
                 },
             }
         }

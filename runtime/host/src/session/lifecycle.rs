@@ -6,9 +6,10 @@
 //! 3. `work`: the backend with its turn, the query's fiber, outside calls and the timers,
 //! 4. a finalizer that stops the turn and the jobs, and waits until their endings are stored.
 
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use scopetree::{Scope, ScopeOptions};
 use serde_json::Value;
 use tokio::sync::Semaphore;
@@ -91,6 +92,7 @@ impl Session {
             location: location.clone(),
             jobs_scope: scope.child_with("jobs", ScopeOptions::new().parallel()),
             work_scope: scope.child("work"),
+            attached: OnceLock::new(),
             scope: scope.clone(),
             subagents: parent.map_or_else(subagents, |parent| parent.0.subagents.clone()),
             state: Monitor::new(State::new(options.paused, log)),
@@ -233,7 +235,7 @@ impl Session {
             self.location().resume_at(wake.due_ms, self);
         }
         self.location().unregister(self.id());
-        let _extensions = std::mem::take(&mut *crate::monitor::lock(&self.0.extensions));
+        let _extensions = std::mem::take(&mut *self.0.extensions.lock());
         let _jobs = self.state().update(|state| {
             // The query's fiber has gone with `work`; its terminal must not.
             state.signal(Signal::Interrupted);

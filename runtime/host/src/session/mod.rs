@@ -13,8 +13,9 @@ mod wakes;
 use std::any::{Any, TypeId};
 use std::collections::HashMap;
 use std::path::Path;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, OnceLock};
 
+use parking_lot::Mutex;
 use scopetree::{CloseError, Scope};
 use serde_json::Value;
 use tokio::sync::Semaphore;
@@ -29,7 +30,7 @@ pub use self::options::{Approval, ApprovalRequest, SessionOptions};
 pub(crate) use self::state::State;
 pub use self::subagent::SubagentSpec;
 use crate::host::Shared;
-use crate::monitor::{Monitor, lock};
+use crate::monitor::Monitor;
 use crate::{Error, ErrorCode, Location, Notice, SessionId, ToolResult, ToolUse, Usage};
 
 /// A conversation with its jobs. It stays open until it is closed or reaped, or its host closes;
@@ -46,6 +47,7 @@ struct Inner {
     scope: Scope,
     jobs_scope: Scope,
     work_scope: Scope,
+    attached: OnceLock<Scope>,
     /// Shared by a top-level session and all its subagents.
     subagents: Arc<Semaphore>,
     state: Monitor<State>,
@@ -75,9 +77,9 @@ impl Session {
         self.location().cwd()
     }
 
-    /// A scope for whatever should end with the session.
+    /// A scope for whatever should end with the session. Closing it leaves the session open.
     pub fn scope(&self) -> &Scope {
-        self.work_scope()
+        self.0.attached.get_or_init(|| self.work_scope().child("attached"))
     }
 
     /// What it has cost since it was opened or resumed, finished subagents included.
@@ -93,7 +95,10 @@ impl Session {
     /// The session's one value of type `T`, made on first use. It outlasts rebuilds, and is not stored.
     pub fn extension<T: Default + Send + Sync + 'static>(&self) -> Arc<T> {
         let fresh: Arc<T> = Arc::default();
-        let value = lock(&self.0.extensions)
+        let value = self
+            .0
+            .extensions
+            .lock()
             .entry(TypeId::of::<T>())
             .or_insert_with(|| fresh.clone())
             .clone();

@@ -109,8 +109,16 @@ impl State {
     }
 
     pub(crate) fn signal(&mut self, signal: Signal<Event>) {
+        self.advance_query(Some(signal));
+    }
+
+    pub(crate) fn fire_timers(&mut self) {
+        self.advance_query(None);
+    }
+
+    fn advance_query(&mut self, signal: Option<Signal<Event>>) {
         let Some(query) = &mut self.query else { return };
-        if !query.prompt_taken && matches!(signal, Signal::Terminal(_)) {
+        if !query.prompt_taken && matches!(signal, Some(Signal::Terminal(_))) {
             return;
         }
         let made = query.feed(signal, self.quiet_time, || self.inbox.owes_turn());

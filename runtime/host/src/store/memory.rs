@@ -1,12 +1,12 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::path::Path;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use async_trait::async_trait;
+use parking_lot::Mutex;
 
 use super::{Claim, JobFilter, JobQuery, JobRecord, Retention, SessionRecord, Store, Write};
 use crate::clock::millis;
-use crate::monitor::lock;
 use crate::{HostId, JobId, Message, SessionId, Wake, WakeId};
 
 /// A store that ends with the process. Clones share their contents, so two hosts can use one.
@@ -176,17 +176,17 @@ impl Tables {
 #[async_trait]
 impl Store for MemoryStore {
     async fn join(&self, host: &HostId) -> anyhow::Result<()> {
-        lock(&self.0).hosts.insert(host.clone());
+        self.0.lock().hosts.insert(host.clone());
         Ok(())
     }
 
     async fn leave(&self, host: &HostId) -> anyhow::Result<()> {
-        lock(&self.0).hosts.remove(host);
+        self.0.lock().hosts.remove(host);
         Ok(())
     }
 
     async fn commit(&self, writes: &[Write]) -> anyhow::Result<()> {
-        let mut tables = lock(&self.0);
+        let mut tables = self.0.lock();
         for write in writes {
             tables.apply(write.clone());
         }
@@ -194,7 +194,7 @@ impl Store for MemoryStore {
     }
 
     async fn claim(&self, session: &SessionId, host: &HostId) -> anyhow::Result<Claim> {
-        let mut tables = lock(&self.0);
+        let mut tables = self.0.lock();
         let owner = tables.session(session).and_then(|record| record.owner);
         Ok(match (owner.filter(|owner| owner != host), tables.sessions.get_mut(session)) {
             (Some(other), _) => Claim::HeldBy(other),
@@ -207,22 +207,22 @@ impl Store for MemoryStore {
     }
 
     async fn session(&self, id: &SessionId) -> anyhow::Result<Option<SessionRecord>> {
-        Ok(lock(&self.0).session(id))
+        Ok(self.0.lock().session(id))
     }
 
     async fn messages(&self, session: &SessionId, from: u64) -> anyhow::Result<Vec<Message>> {
-        let (tables, from) = (lock(&self.0), usize::try_from(from)?);
+        let (tables, from) = (self.0.lock(), usize::try_from(from)?);
         let messages = tables.sessions.get(session).and_then(|stored| stored.messages.get(from..));
         Ok(messages.unwrap_or_default().to_vec())
     }
 
     async fn job(&self, id: &JobId) -> anyhow::Result<Option<JobRecord>> {
-        let tables = lock(&self.0);
+        let tables = self.0.lock();
         Ok(tables.job_keys.get(id).and_then(|key| tables.jobs.get(key)).cloned())
     }
 
     async fn jobs(&self, query: &JobQuery) -> anyhow::Result<Vec<JobRecord>> {
-        let tables = lock(&self.0);
+        let tables = self.0.lock();
         let candidates: Box<dyn DoubleEndedIterator<Item = &JobRecord>> = match &query.session {
             Some(id) => {
                 let keys = tables.sessions.get(id).into_iter().flat_map(|s| &s.job_keys);
@@ -241,14 +241,14 @@ impl Store for MemoryStore {
     }
 
     async fn wakes(&self, session: &SessionId) -> anyhow::Result<Vec<Wake>> {
-        Ok(lock(&self.0).wakes(|wake| wake.session == *session))
+        Ok(self.0.lock().wakes(|wake| wake.session == *session))
     }
 
     async fn due_wakes(&self, cwd: &Path, by_ms: u64) -> anyhow::Result<Vec<Wake>> {
-        Ok(lock(&self.0).wakes(|wake| wake.cwd == cwd && wake.due_ms <= by_ms))
+        Ok(self.0.lock().wakes(|wake| wake.cwd == cwd && wake.due_ms <= by_ms))
     }
 
     async fn prune(&self, retention: &Retention, now_ms: u64) -> anyhow::Result<Vec<JobId>> {
-        Ok(lock(&self.0).prune(retention, now_ms))
+        Ok(self.0.lock().prune(retention, now_ms))
     }
 }

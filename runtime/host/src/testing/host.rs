@@ -1,12 +1,12 @@
 use std::collections::VecDeque;
-use std::sync::Mutex;
+use std::path::Path;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use serde_json::Value;
 use tempfile::TempDir;
 use tokio::runtime::Handle;
 
-use crate::monitor::lock;
 use crate::{Agent, Host, HostBuilder, Location, Model, Notice, PluginEntry, Rebuild};
 use crate::{Session, SessionOptions, ToolResult};
 
@@ -20,7 +20,7 @@ pub struct TestHost {
     session: Session,
     taken: Mutex<VecDeque<Notice>>,
     tasks_before: usize,
-    _dir: TempDir,
+    _dir: Option<TempDir>,
 }
 
 impl TestHost {
@@ -34,14 +34,24 @@ impl TestHost {
         builder: HostBuilder,
         plugins: impl IntoIterator<Item = PluginEntry>,
     ) -> Self {
-        let tasks_before = alive_tasks();
         let dir = tempfile::tempdir().expect("a scratch directory");
+        let test = Self::start_in(dir.path(), builder, plugins).await;
+        Self { _dir: Some(dir), ..test }
+    }
+
+    /// Like [`start_with`](Self::start_with), in a directory that the test has prepared.
+    pub async fn start_in(
+        dir: impl AsRef<Path>,
+        builder: HostBuilder,
+        plugins: impl IntoIterator<Item = PluginEntry>,
+    ) -> Self {
+        let tasks_before = alive_tasks();
         let host = builder.build().await.expect("the host starts");
-        let location = host.location(dir.path()).expect("the location opens");
+        let location = host.location(dir).expect("the location opens");
         let rebuild = location.activate(plugins).await.expect("the list is valid");
         assert!(rebuild.problems.is_empty(), "a plugin failed: {:?}", rebuild.problems);
         let session = location.open(SessionOptions::new()).await.expect("a session opens");
-        Self { host, location, session, taken: Mutex::default(), tasks_before, _dir: dir }
+        Self { host, location, session, taken: Mutex::default(), tasks_before, _dir: None }
     }
 
     /// The host.
@@ -76,7 +86,7 @@ impl TestHost {
 
     /// Takes the notices that have arrived.
     pub async fn notices(&self) -> Vec<Notice> {
-        let mut all: Vec<_> = lock(&self.taken).drain(..).collect();
+        let mut all: Vec<_> = self.taken.lock().drain(..).collect();
         loop {
             let (notices, receipt) = self.session.take_notices();
             if notices.is_empty() {
@@ -92,7 +102,7 @@ impl TestHost {
         loop {
             let mut notices = self.notices().await.into_iter();
             if let Some(first) = notices.next() {
-                lock(&self.taken).extend(notices);
+                self.taken.lock().extend(notices);
                 return first;
             }
             assert!(!self.session.is_closing(), "the session closed before a notice came");

@@ -1,10 +1,10 @@
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use scopetree::Scope;
 use serde_json::Value;
 
 use crate::job::Stop;
-use crate::monitor::lock;
 use crate::plugin::Lease;
 use crate::session::Watch;
 use crate::{Error, Job, JobContext, JobSpec, JobStatus, Receipt, Session, SubagentSpec};
@@ -123,7 +123,7 @@ impl ToolCall {
     }
 
     pub(crate) fn watch(&self, job: &Job, carries: bool, foreground: bool) {
-        let mut open = lock(&self.0.open);
+        let mut open = self.0.open.lock();
         let Some(open) = open.as_mut().filter(|_| job.session() == *self.session().id()) else {
             return;
         };
@@ -139,24 +139,24 @@ impl ToolCall {
     }
 
     pub(super) fn lease(&self) -> Option<Lease> {
-        lock(&self.0.open).as_ref()?.lease.clone()
+        self.0.open.lock().as_ref()?.lease.clone()
     }
 
     pub(super) fn set_lease(&self, lease: Option<Lease>) {
         let _released =
-            lock(&self.0.open).as_mut().map(|open| std::mem::replace(&mut open.lease, lease));
+            self.0.open.lock().as_mut().map(|open| std::mem::replace(&mut open.lease, lease));
     }
 
     /// Ends the call, whose caller gets a result.
     pub(super) fn finish(&self, is_error: bool) -> Receipt {
-        let mut watches = lock(&self.0.open).take().unwrap_or_default().watches;
+        let mut watches = self.0.open.lock().take().unwrap_or_default().watches;
         watches.retain(|watch| watch.carried && !is_error);
         Receipt::new(self.session(), watches)
     }
 
     /// Ends the call, unless `finish` has: nobody gets its result.
     pub(super) fn abandon(&self) {
-        let Some(open) = lock(&self.0.open).take() else { return };
+        let Some(open) = self.0.open.lock().take() else { return };
         let grace = self.session().host().deadlines.grace;
         for job in open.foreground.iter().filter(|job| !job.is_detached()) {
             job.request_stop(Stop::quiet(grace, "the call that started it was cancelled"));

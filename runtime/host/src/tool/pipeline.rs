@@ -1,14 +1,15 @@
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use futures::FutureExt;
 use futures::future::BoxFuture;
+use parking_lot::Mutex;
 use scopetree::Scope;
 
 use super::reply::Step;
 use crate::event::weight_of;
-use crate::monitor::lock;
 use crate::plugin::Lease;
-use crate::text::{nearest, shorten};
+use crate::text::shorten;
+use crate::util::nearest;
 use crate::{Approval, ApprovalRequest, Decision, Error, ErrorCode, Receipt, Session};
 use crate::{Checked, ToolCall, ToolResult, ToolUse};
 
@@ -30,7 +31,7 @@ pub(crate) fn run<'a>(
             passage.call.abandon();
         }
         let result = passage.bounded(result.unwrap_or_else(|cause| Error::from(cause).into()));
-        lock(&passage.seen).1 = Some(result.clone());
+        passage.seen.lock().1 = Some(result.clone());
         if let Err(cause) = scope.close().await {
             tracing::warn!("the cleanup of a tool call failed: {cause}");
         }
@@ -79,7 +80,7 @@ pub(crate) async fn report_foreign(
     result: ToolResult,
 ) {
     let passage = Passage::open(session, parent, request, None, true);
-    lock(&passage.seen).1 = Some(result);
+    passage.seen.lock().1 = Some(result);
     let _ = passage.call.scope().close().await;
 }
 
@@ -119,7 +120,7 @@ impl Passage {
         let (call, seen) = (passage.call.clone(), passage.seen.clone());
         let inherited = passage.inherited.clone();
         let _ = scope.defer(async move |_| {
-            let (request, result) = lock(&seen).clone();
+            let (request, result) = seen.lock().clone();
             let result = result.unwrap_or_else(|| {
                 Error::new(ErrorCode::Cancelled, "the call was cancelled").into()
             });
@@ -163,7 +164,7 @@ impl Passage {
     /// Takes the call past the hooks and the approver, into the generation that will run it.
     /// Also says whether the approver agreed to it.
     async fn admit(&self, ask: Option<String>) -> Result<(Lease, ToolUse, bool), Error> {
-        let original = lock(&self.seen).0.clone();
+        let original = self.seen.lock().0.clone();
         let mut approved: Option<ToolUse> = None;
         let mut lease = self.enter().await;
         loop {
@@ -220,7 +221,7 @@ impl Passage {
                 Ok(Decision::Ask(reason)) => ask = ask.or(Some(reason)),
                 Ok(Decision::Rewrite(input)) => {
                     request.input = input;
-                    lock(&self.seen).0 = request.clone();
+                    self.seen.lock().0 = request.clone();
                 }
                 Err(cause) => {
                     return Err(denied(format!(

@@ -116,6 +116,32 @@ async fn a_teardown_that_hangs_or_panics_is_named_and_the_host_goes_on() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_panic_in_the_drop_of_a_plugin_or_of_what_it_registered_spares_the_location() {
+    struct Bomb;
+    impl Drop for Bomb {
+        fn drop(&mut self) {
+            panic!("in drop");
+        }
+    }
+    let own = Arc::new(Bomb);
+    let bombs = PluginEntry::from_fn("bombs", async move |plugin: Activation| {
+        let (_own, in_tool, in_hook) = (own, Arc::new(Bomb), Arc::new(Bomb));
+        plugin.tool(Tool::new("b", "", async move |_, _: NoArguments| {
+            Ok(Arc::strong_count(&in_tool).to_string())
+        }))?;
+        plugin.after_call(async move |_, _, _| {
+            drop(in_hook);
+            Ok(())
+        })?;
+        Ok(plugin.provide(Arc::new(Bomb))?)
+    });
+    let test = TestHost::start([bombs]).await;
+    assert_eq!(test.rebuild([traced(&Log::default(), "a", "1")]).await.started, ["a"]);
+    assert_eq!(revision_of(&test, "a").await, "1");
+    test.close().await;
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_plugin_that_hangs_at_the_hosts_close_spares_the_earlier_ones() {
     let log = Log::default();
     let hung = PluginEntry::from_fn("hung", async |plugin: Activation| {

@@ -246,3 +246,12 @@ async fn resuming_outwaits_a_host_that_only_looks_at_the_session() {
     other.close().await.unwrap();
     test.close().await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn closing_the_scope_that_a_session_hands_out_leaves_the_session_working() {
+    let test = TestHost::start([]).await;
+    let session = test.agent(ScriptedModel::new().say("still here")).await;
+    session.scope().close().await.unwrap();
+    assert_eq!(session.query("hello").await.unwrap().outcome().await.text, "still here");
+    test.close().await;
+}

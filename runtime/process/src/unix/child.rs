@@ -1,14 +1,13 @@
 //! A child of this process. Until it is reaped, its pid and its group's number are ours.
 
-use std::sync::{Mutex, PoisonError};
-
+use parking_lot::Mutex;
 use rustix::process::{Pid, WaitId, WaitIdOptions, WaitOptions, waitid, waitpid};
 
 /// Children that were still alive when their owner was dropped.
 static ABANDONED: Mutex<Vec<Pid>> = Mutex::new(Vec::new());
 
 pub(super) fn reap_abandoned() {
-    ABANDONED.lock().unwrap_or_else(PoisonError::into_inner).retain(|pid| !try_reap(*pid));
+    ABANDONED.lock().retain(|pid| !try_reap(*pid));
 }
 
 /// An error means that someone else reaped it, as the kernel does where SIGCHLD is ignored.
@@ -67,7 +66,7 @@ impl Drop for Child {
     fn drop(&mut self) {
         self.try_reap();
         if let Some(pid) = self.0 {
-            ABANDONED.lock().unwrap_or_else(PoisonError::into_inner).push(pid);
+            ABANDONED.lock().push(pid);
         }
     }
 }

@@ -10,9 +10,10 @@ use std::{
         unix::{ffi::OsStringExt, fs::PermissionsExt},
     },
     path::Path,
-    sync::{Arc, Mutex, PoisonError},
+    sync::Arc,
 };
 
+use parking_lot::Mutex;
 use rustix::{
     fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create},
     io::Errno,
@@ -49,7 +50,7 @@ pub(super) fn launch(streams: [Stream<'_>; 3]) -> io::Result<Option<i32>> {
         };
         return run(path.clone().into_vec()).map(Some).map_err(named);
     }
-    let mut image = IMAGE.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut image = IMAGE.lock();
     match &*image {
         Image::Unavailable => return Ok(None),
         Image::Ready(file) => {

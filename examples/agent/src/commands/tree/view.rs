@@ -32,6 +32,7 @@ const PLUMBING: &[&str] = &[
     "sessions",
     "jobs",
     "work",
+    "attached",
     "rebuilds",
     "rebuild",
     "retention",
@@ -53,7 +54,14 @@ pub(super) struct View {
 }
 
 /// What is known of the nodes that stand for sessions and jobs, by their names.
-type Details = HashMap<String, (Style, String)>;
+type Details = HashMap<String, Detail>;
+
+struct Detail {
+    style: Style,
+    note: String,
+    /// For the node of a job's process tree.
+    processes: String,
+}
 
 impl View {
     pub(super) fn new(columns: Option<usize>, all: bool) -> Self {
@@ -132,9 +140,11 @@ impl View {
         };
         // For each level, the siblings still to come, in reverse.
         let mut levels = vec![self.children(top)];
+        let mut parents = vec![None];
         while let Some(siblings) = levels.last_mut() {
             let Some(node) = siblings.pop() else {
                 levels.pop();
+                parents.pop();
                 continue;
             };
             let own = if siblings.is_empty() { last } else { branch };
@@ -148,7 +158,9 @@ impl View {
                 guides =
                     guides.chars().enumerate().map(|(n, c)| if n == 0 { '…' } else { c }).collect();
             }
-            self.node(&(guides + own), &node, details);
+            let known = details.get(node.name());
+            self.node(&(guides + own), &node, known, parents.last().copied().flatten());
+            parents.push(known);
             levels.push(self.children(&node));
         }
     }
@@ -169,14 +181,22 @@ impl View {
         shown
     }
 
-    fn node(&mut self, guides: &str, node: &Snapshot, details: &Details) {
-        let known = details.get(node.name());
-        let (mut style, mut notes) = (known.map_or(PLAIN, |(style, _)| *style), Vec::new());
+    fn node(
+        &mut self,
+        guides: &str,
+        node: &Snapshot,
+        known: Option<&Detail>,
+        parent: Option<&Detail>,
+    ) {
+        let (mut style, mut notes) = (known.map_or(PLAIN, |known| known.style), Vec::new());
         if node.state() != NodeState::Open || node.kind() == NodeKind::Finalizer {
             style = BAD;
             notes.extend((node.kind() != NodeKind::Finalizer).then(|| node.state().to_string()));
         }
-        notes.extend(known.map(|(_, note)| note.clone()).filter(|note| !note.is_empty()));
+        notes.extend(known.map(|known| known.note.clone()));
+        let job = parent.filter(|_| node.name().starts_with("process "));
+        notes.extend(job.map(|job| job.processes.clone()));
+        notes.retain(|note| !note.is_empty());
         if self.all {
             notes.push(format!("{} at {}", node.kind(), node.location()));
         }
@@ -204,11 +224,21 @@ impl View {
 }
 
 fn details(host: &HostSnapshot) -> Details {
-    let sessions = host.sessions().map(|session| {
-        (format!("session {}", session.session), (TITLE, describe_session(session)))
-    });
-    let jobs = host.jobs().map(|job| (format!("job {}", job.job), (JOB, describe_job(job))));
-    sessions.chain(jobs).collect()
+    let mut details = Details::new();
+    for session in host.sessions() {
+        let detail =
+            Detail { style: TITLE, note: describe_session(session), processes: String::new() };
+        details.insert(format!("session {}", session.session), detail);
+        for job in &session.jobs {
+            let processes = session.processes.get(&job.job).into_iter().flatten();
+            let processes: Vec<_> =
+                processes.map(|one| format!("{} {}", one.pid, one.name)).collect();
+            let detail =
+                Detail { style: JOB, note: describe_job(job), processes: processes.join(", ") };
+            details.insert(format!("job {}", job.job), detail);
+        }
+    }
+    details
 }
 
 fn describe_session(session: &SessionSnapshot) -> String {

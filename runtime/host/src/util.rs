@@ -1,0 +1,38 @@
+//! Small things that the host needs, and that plugins and stores tend to need too.
+
+use std::fs::DirBuilder;
+use std::io;
+use std::net::IpAddr;
+use std::path::Path;
+
+use crate::text::shorten;
+
+/// The candidate that `wanted` is most likely a misspelling of, for a "did you mean" hint.
+pub fn nearest<'a>(wanted: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    let wanted = shorten(wanted, 128).to_lowercase();
+    candidates
+        .into_iter()
+        .map(|candidate| (strsim::jaro_winkler(&wanted, candidate), candidate))
+        .filter(|(likeness, _)| *likeness > 0.7)
+        .max_by(|a, b| a.0.total_cmp(&b.0))
+        .map(|(_, candidate)| candidate)
+}
+
+/// Creates a directory and its missing parents, on Unix for this user alone.
+///
+/// One that exists keeps its permissions.
+pub fn create_private_dir(path: &Path) -> io::Result<()> {
+    let mut builder = DirBuilder::new();
+    #[cfg(unix)]
+    std::os::unix::fs::DirBuilderExt::mode(&mut builder, 0o700);
+    builder.recursive(true).create(path).map_err(|error| match error.kind() {
+        io::ErrorKind::AlreadyExists => io::ErrorKind::NotADirectory.into(),
+        _ => error,
+    })
+}
+
+/// Whether the host of a URL, such as `localhost` or `[::1]`, is this machine. No name is looked up.
+pub fn is_loopback(host: &str) -> bool {
+    let host = host.trim_matches(['[', ']']);
+    host == "localhost" || host.parse().is_ok_and(|address: IpAddr| address.is_loopback())
+}
