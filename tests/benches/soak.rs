@@ -30,7 +30,7 @@ fn main() -> Result<()> {
     let arguments: Vec<_> = std::env::args().skip(1).filter(|word| word != "--bench").collect();
     if let [store, sessions, rounds @ ..] = &arguments[..] {
         let rounds = rounds.first().map_or(Ok(ROUNDS), |rounds| rounds.parse())?;
-        ensure!(rounds >= 2, "growth shows only over two rounds or more");
+        ensure!(rounds >= 3, "the first round warms up, and growth shows only over two more");
         let runtime =
             tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
         return runtime.block_on(soak(store, sessions.parse()?, rounds));

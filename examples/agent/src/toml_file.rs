@@ -56,14 +56,19 @@ impl From<toml::de::Error> for Problem {
     fn from(error: toml::de::Error) -> Self {
         let message = error.message();
         // Serde lists the known keys, but only as text.
-        let message = if let Some(rest) = message.strip_prefix("unknown field `") {
+        let unknown = [("unknown field `", "key"), ("unknown variant `", "value")]
+            .into_iter()
+            .find_map(|(start, what)| Some((message.strip_prefix(start)?, what)));
+        let message = if let Some((rest, what)) = unknown {
             let mut quoted = rest.split('`').step_by(2);
             let name = quoted.next().unwrap_or_default();
-            describe_unknown("key", name, &quoted.collect::<Vec<_>>())
+            describe_unknown(what, name, &quoted.collect::<Vec<_>>())
         } else if message.contains("recurs") {
             too_deep()
         } else {
-            message.replacen("missing field", "missing key", 1)
+            message
+                .replacen("missing field", "missing key", 1)
+                .replace("a nonzero u32", "1 or more")
         };
         Self { span: error.span(), message }
     }

@@ -54,7 +54,7 @@ impl Tasks {
             _ => JobState::Failed,
         };
         let mut status = JobStatus::new(id.into(), state, label);
-        status.duration_ms = start.elapsed().as_millis().try_into().unwrap_or(u64::MAX);
+        status.duration_ms = scopetree_host::util::millis(start.elapsed());
         Some(Notice::new(session, status, summary))
     }
 }

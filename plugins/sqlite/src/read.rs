@@ -56,7 +56,8 @@ pub(crate) const CHAIN: &str = "
     WITH RECURSIVE chain (seq, number) AS (
         SELECT last_message, length - 1 FROM conversations WHERE session = ?1 AND length > ?2
         UNION ALL
-        SELECT previous, number - 1 FROM chain JOIN messages USING (seq) WHERE number > ?2)";
+        SELECT iif(previous < seq, previous, NULL), number - 1 FROM chain JOIN messages USING (seq)
+        WHERE number > ?2)";
 
 /// The `seq` of each job of session `?1`. It looks into each block of the index that holds any job.
 pub(crate) const JOBS_OF_SESSION: &str = "

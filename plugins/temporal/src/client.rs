@@ -8,24 +8,27 @@ use temporalio_client::errors::ClientConnectError;
 use temporalio_client::grpc::WorkflowService;
 use temporalio_client::tonic::{Code, ConnectError, IntoRequest, Status};
 use temporalio_client::{Connection, ConnectionOptions};
-use temporalio_common::protos::temporal::api::activity::v1::ActivityExecutionOutcome;
 use temporalio_common::protos::temporal::api::activity::v1::activity_execution_outcome::Value;
 use temporalio_common::protos::temporal::api::common::v1 as common;
 use temporalio_common::protos::temporal::api::enums::v1 as enums;
 use temporalio_common::protos::temporal::api::failure::v1::failure::FailureInfo;
+use temporalio_common::protos::temporal::api::failure::v1::{ApplicationFailureInfo, Failure};
 use temporalio_common::protos::temporal::api::taskqueue::v1::TaskQueue;
 use temporalio_common::protos::temporal::api::workflowservice::v1 as service;
 use tokio::sync::{OnceCell, Semaphore};
 
 use crate::Server;
+use crate::outcome::{NOT_BEGUN, OFFER_LAPSED, Outcome, outcome, report, result};
 use crate::wire::{self, Report, StopRequest};
 
 /// Longer than any call takes but the long poll.
 const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 /// Temporal's timers overflow on durations of a few centuries.
 const LONGEST: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
-/// A server that a burst of starts has swamped can mark a job as started and never hand it over.
+/// A burst of starts can swamp a server, which then loses jobs on their way to a worker.
 const STARTS_AT_ONCE: usize = 4;
+/// Server 1.31 lets a host fail only the first attempt, so there is no third.
+const OFFERS: i32 = 2;
 
 /// Connects when it is first used, and again whenever the connection breaks.
 pub(crate) struct Client {
@@ -62,24 +65,19 @@ pub(crate) struct Submission {
     pub(crate) heartbeat_timeout: Duration,
 }
 
-/// How Temporal says that a job ended.
-#[derive(Debug)]
-pub(crate) enum Outcome {
-    Reported(Box<Report>),
-    /// Cancelled before a worker took it.
-    Withdrawn,
-    /// No worker took it in time.
-    Unclaimed,
-    /// It failed without a report, as it does on a worker of another kind.
-    Rejected(String),
-    Lost(String),
-}
-
 #[derive(Debug)]
 pub(crate) struct Description {
     pub(crate) heartbeat: Option<Report>,
     pub(crate) outcome: Option<Outcome>,
     pub(crate) stop: Option<StopRequest>,
+    pub(crate) offer: Option<Offer>,
+}
+
+/// An attempt that Temporal counts as started, and that no worker has claimed with a heartbeat.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) struct Offer {
+    run_id: String,
+    attempt: i32,
 }
 
 impl Client {
@@ -116,7 +114,15 @@ impl Client {
             schedule_to_start_timeout: job.queue_timeout.min(LONGEST).try_into().ok(),
             start_to_close_timeout: job.run_timeout.min(LONGEST).try_into().ok(),
             heartbeat_timeout: job.heartbeat_timeout.min(LONGEST).try_into().ok(),
-            retry_policy: Some(common::RetryPolicy { maximum_attempts: 1, ..Default::default() }),
+            schedule_to_close_timeout: LONGEST.try_into().ok(),
+            // No retry fits before that deadline, but one that `take_back` gives its own delay.
+            retry_policy: Some(common::RetryPolicy {
+                initial_interval: (2 * LONGEST).try_into().ok(),
+                maximum_interval: (2 * LONGEST).try_into().ok(),
+                backoff_coefficient: 1.0,
+                maximum_attempts: OFFERS,
+                ..Default::default()
+            }),
             input: Some(payloads(job.input.clone())),
             id_reuse_policy: enums::ActivityIdReusePolicy::RejectDuplicate.into(),
             id_conflict_policy: enums::ActivityIdConflictPolicy::UseExisting.into(),
@@ -145,9 +151,18 @@ impl Client {
         let reply = bounded(connection.describe_activity_execution(request.into_request())).await?;
         let reply = reply.into_inner();
         let info = reply.info.unwrap_or_default();
+        let is_claimed = info.heartbeat_details.is_some();
+        let outcome = reply.outcome.and_then(|ended| outcome(ended, is_claimed));
+        let is_offered = outcome.is_none()
+            && !is_claimed
+            && matches!(
+                info.run_state(),
+                enums::PendingActivityState::Started | enums::PendingActivityState::CancelRequested
+            );
         Ok(Description {
+            offer: is_offered.then_some(Offer { run_id: reply.run_id, attempt: info.attempt }),
             heartbeat: info.heartbeat_details.and_then(|details| report(&details).ok()),
-            outcome: reply.outcome.and_then(outcome),
+            outcome,
             stop: wire::decode_bytes(info.canceled_reason.as_bytes()).ok(),
         })
     }
@@ -161,7 +176,12 @@ impl Client {
         };
         let reply =
             self.connection().await?.poll_activity_execution(request.into_request()).await?;
-        Ok(reply.into_inner().outcome.and_then(outcome))
+        match reply.into_inner().outcome.and_then(|ended| ended.value) {
+            None => Ok(None),
+            Some(Value::Result(payloads)) => Ok(Some(result(&payloads))),
+            // What a failure means depends on whether a worker had claimed the job.
+            Some(Value::Failure(_)) => Ok(self.describe(id).await?.outcome),
+        }
     }
 
     /// Succeeds too if the job has ended, is unknown, or was already asked to stop.
@@ -186,6 +206,34 @@ impl Client {
             }
         };
         bounded(cancelled).await
+    }
+
+    /// Puts the job back on its queue, or ends it after its last offer. The worker that had the
+    /// offer can no longer claim it.
+    pub(crate) async fn take_back(&self, id: &str, offer: Offer) -> Result<(), Fault> {
+        if offer.attempt >= OFFERS {
+            return self.terminate(id, NOT_BEGUN).await;
+        }
+        let lapsed = ApplicationFailureInfo {
+            r#type: OFFER_LAPSED.to_owned(),
+            next_retry_delay: Duration::from_millis(1).try_into().ok(),
+            ..Default::default()
+        };
+        let request = service::RespondActivityTaskFailedByIdRequest {
+            namespace: self.namespace.clone(),
+            identity: self.options.identity.clone(),
+            activity_id: id.to_owned(),
+            run_id: offer.run_id,
+            failure: Some(Failure {
+                message: NOT_BEGUN.to_owned(),
+                failure_info: Some(FailureInfo::ApplicationFailureInfo(lapsed)),
+                ..Default::default()
+            }),
+            ..Default::default()
+        };
+        let mut connection = self.connection().await?;
+        let failed = connection.respond_activity_task_failed_by_id(request.into_request());
+        bounded(failed).await.map(drop)
     }
 
     /// Ends the activity without a result. Its worker finds out with the next heartbeat.
@@ -270,31 +318,4 @@ fn payloads(json: Vec<u8>) -> common::Payloads {
     let metadata = [("encoding".to_owned(), b"json/plain".to_vec())].into();
     let payload = common::Payload { metadata, data: json, ..Default::default() };
     common::Payloads { payloads: vec![payload] }
-}
-
-fn report(payloads: &common::Payloads) -> anyhow::Result<Report> {
-    wire::decode_bytes(payloads.payloads.first().map_or(&[], |payload| &payload.data))
-}
-
-fn outcome(outcome: ActivityExecutionOutcome) -> Option<Outcome> {
-    let failure = match outcome.value? {
-        Value::Failure(failure) => failure,
-        Value::Result(payloads) => {
-            return Some(match report(&payloads) {
-                Ok(report) => Outcome::Reported(report.into()),
-                Err(error) => Outcome::Lost(format!("its result cannot be read: {error}")),
-            });
-        }
-    };
-    Some(match failure.failure_info {
-        Some(FailureInfo::CanceledFailureInfo(_)) => Outcome::Withdrawn,
-        Some(FailureInfo::TimeoutFailureInfo(info)) => match info.timeout_type() {
-            enums::TimeoutType::ScheduleToStart => Outcome::Unclaimed,
-            _ => Outcome::Lost("its worker died or lost touch with Temporal".to_owned()),
-        },
-        Some(FailureInfo::TerminatedFailureInfo(_)) => {
-            Outcome::Lost(format!("it was terminated in Temporal ({})", failure.message))
-        }
-        _ => Outcome::Rejected(failure.message),
-    })
 }

@@ -27,6 +27,7 @@
 #![forbid(unsafe_code)]
 
 mod client;
+mod outcome;
 mod plugin;
 mod server;
 mod tail;

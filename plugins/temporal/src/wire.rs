@@ -4,9 +4,9 @@
 //! version, a reader ignores fields that it does not know.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
 use anyhow::{Context, ensure};
+pub(crate) use scopetree_host::util::millis;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -81,10 +81,6 @@ pub(crate) fn decode<T: DeserializeOwned>(value: Value) -> anyhow::Result<T> {
 
 pub(crate) fn decode_bytes<T: DeserializeOwned>(bytes: &[u8]) -> anyhow::Result<T> {
     decode(serde_json::from_slice(bytes)?)
-}
-
-pub(crate) fn millis(duration: Duration) -> u64 {
-    duration.as_millis().try_into().unwrap_or(u64::MAX)
 }
 
 /// Temporal takes longer names, and keeps `/_sys/` for itself.

@@ -62,6 +62,11 @@ impl Permissions {
         covers(&self.allow, tool) && !covers(&self.deny, tool)
     }
 
+    /// The rules that deny, to check for one that names no tool.
+    pub fn denials(&self) -> impl Iterator<Item = &str> {
+        self.deny.iter().map(|rule| rule.trim())
+    }
+
     /// Names the first malformed rule. With one, the plugin fails to activate and no tool runs.
     pub fn validate(&self) -> Result<(), Error> {
         validate(&self.allow).and(validate(&self.deny))

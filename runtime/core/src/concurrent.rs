@@ -20,12 +20,21 @@ struct Group {
 }
 
 impl Group {
-    fn branch<F, Fut, T>(&self, name: &'static str, body: F) -> Scoped<F, Fut, T>
+    #[expect(
+        clippy::redundant_closure,
+        reason = "around a bare async closure that borrows, the compiler cannot prove `Send`"
+    )]
+    fn branch<F, Fut, T>(
+        &self,
+        name: &'static str,
+        body: F,
+    ) -> Scoped<impl FnOnce(Scope) -> Fut + use<F, Fut, T>, Fut, T>
     where
         F: FnOnce(Scope) -> Fut,
         Fut: Future<Output = anyhow::Result<T>>,
     {
-        self.scope.scoped_from(Origin::at(name, Kind::Inline, self.scope.node.location), body)
+        let origin = Origin::at(name, Kind::Inline, self.scope.node.location);
+        self.scope.scoped_from(origin, |scope| body(scope))
     }
 
     /// Takes one result of a race. Returns the race's own result if that settles it.

@@ -2,6 +2,8 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use tokio::time::Instant;
 
+pub(crate) use crate::util::millis;
+
 /// The time of day, in milliseconds since the Unix epoch.
 #[derive(Debug, Clone, Copy)]
 pub(crate) enum Clock {
@@ -32,10 +34,6 @@ impl Clock {
 
 pub(crate) fn unix_ms(time: SystemTime) -> u64 {
     millis(time.duration_since(UNIX_EPOCH).unwrap_or_default())
-}
-
-pub(crate) fn millis(duration: Duration) -> u64 {
-    duration.as_millis().try_into().unwrap_or(u64::MAX)
 }
 
 /// Never ends without a deadline.

@@ -62,6 +62,8 @@ mod tool;
 pub mod util;
 mod wake;
 
+/// The version of `anyhow` whose `Result` this crate's traits return.
+pub use anyhow;
 /// The attribute that implementations of this crate's traits need.
 pub use async_trait::async_trait;
 /// The version of `schemars` whose `JsonSchema` describes a tool's arguments.
@@ -79,7 +81,7 @@ pub use host::{Host, HostBuilder};
 pub use id::{HostId, JobId, SessionId, WakeId};
 pub use job::{
     Chunk, Ending, Job, JobContext, JobKind, JobSpec, JobState, JobStatus, Notice, Output,
-    ProcessInfo, Progress, Recovered, Runner, StopOutcome, StopReport, TextOutput, Work,
+    ProcessInfo, Progress, Recovered, Runner, StopOutcome, StopReport, Work,
 };
 pub use limits::{Deadlines, Limits};
 pub use location::Location;
@@ -90,6 +92,8 @@ pub use query::{Ceiling, HoldInfo, Query, QueryOptions};
 pub use session::{
     Approval, ApprovalRequest, Cursor, Events, Receipt, Session, SessionOptions, SubagentSpec,
 };
-pub use snapshot::{HostSnapshot, LocationSnapshot, SessionSnapshot};
-pub use tool::{Decision, NoArguments, Reply, Tool, ToolCall, ToolResult, ToolSpec};
+pub use snapshot::{Blocker, HostSnapshot, LocationSnapshot, SessionSnapshot};
+pub use tool::{
+    Decision, NoArguments, Reply, Tool, ToolCall, ToolResult, ToolSpec, parse_arguments,
+};
 pub use wake::{Wake, WakeSpec};

@@ -62,6 +62,16 @@ pub struct SessionSnapshot {
     pub processes: BTreeMap<JobId, Vec<ProcessInfo>>,
 }
 
+/// What a close is waiting for, from [`HostSnapshot::blockers`].
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Blocker {
+    /// The names from the host's scope down to the node's own.
+    pub path: Vec<String>,
+    /// The node.
+    pub node: Snapshot,
+}
+
 impl Host {
     /// Copies what the host is doing. It never waits, so it also works during a close that hangs.
     ///
@@ -84,8 +94,8 @@ impl HostSnapshot {
         self.sessions().flat_map(|session| &session.jobs)
     }
 
-    /// What closes are waiting for, with the path of each: the innermost nodes that are closing.
-    pub fn blockers(&self) -> Vec<(Vec<String>, Snapshot)> {
+    /// What closes are waiting for: the innermost nodes that are closing.
+    pub fn blockers(&self) -> Vec<Blocker> {
         let is_closing = |node: &Snapshot| {
             node.state() == NodeState::Closing || node.kind() == NodeKind::Finalizer
         };
@@ -94,7 +104,7 @@ impl HostSnapshot {
             path.truncate(node.depth());
             path.push(node.name().to_owned());
             if is_closing(&node) && !node.iter().skip(1).any(|inner| is_closing(&inner)) {
-                blockers.push((path.clone(), node));
+                blockers.push(Blocker { path: path.clone(), node });
             }
         }
         blockers

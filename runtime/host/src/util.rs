@@ -4,6 +4,7 @@ use std::fs::DirBuilder;
 use std::io;
 use std::net::IpAddr;
 use std::path::Path;
+use std::time::Duration;
 
 use crate::text::shorten;
 
@@ -13,7 +14,8 @@ pub fn nearest<'a>(wanted: &str, candidates: impl IntoIterator<Item = &'a str>) 
     candidates
         .into_iter()
         .map(|candidate| (strsim::jaro_winkler(&wanted, candidate), candidate))
-        .filter(|(likeness, _)| *likeness > 0.7)
+        // The first measure misses a slip in a short word.
+        .filter(|(likeness, near)| *likeness > 0.7 || strsim::osa_distance(&wanted, near) == 1)
         .max_by(|a, b| a.0.total_cmp(&b.0))
         .map(|(_, candidate)| candidate)
 }
@@ -35,4 +37,9 @@ pub fn create_private_dir(path: &Path) -> io::Result<()> {
 pub fn is_loopback(host: &str) -> bool {
     let host = host.trim_matches(['[', ']']);
     host == "localhost" || host.parse().is_ok_and(|address: IpAddr| address.is_loopback())
+}
+
+/// A duration in the unit of statuses and records. One that is too long gives the largest number.
+pub fn millis(duration: Duration) -> u64 {
+    duration.as_millis().try_into().unwrap_or(u64::MAX)
 }

@@ -83,6 +83,18 @@ impl Fleet {
         self.workers.push(Some(worker));
     }
 
+    pub(crate) fn worker(&self, index: usize) -> &Running {
+        self.workers[index].as_ref().unwrap()
+    }
+
+    /// Runs the Temporal CLI against this server, and gives its JSON.
+    pub(crate) async fn ask(&self, args: &[&str]) -> Value {
+        let mut command = self.server_site.program("temporal");
+        command.args(args).args(["--address", &format!("127.0.0.1:{}", self.port), "-o", "json"]);
+        let answer = Running::start(&mut command).finish().await.expect_code(0);
+        serde_json::from_str(&answer.stdout).unwrap_or_default()
+    }
+
     /// The worker that runs the one job that has written `started`.
     pub(crate) async fn take_busy_worker(&mut self) -> Running {
         let index: usize = self.site.wait_for_file("started").await.trim().parse().unwrap();

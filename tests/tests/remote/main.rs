@@ -7,5 +7,6 @@ mod failures;
 mod fleet;
 mod hosts;
 mod jobs;
+mod offers;
 mod security;
 mod workers;

@@ -97,7 +97,11 @@ async fn a_mistake_in_a_script_is_reported_with_its_line_before_anything_runs() 
     let call =
         "[[step]]\ncall = [{ name = 'build', tool = 'shell', input.command = 'touch ran' }]\n";
     let cases = [
-        ("[[step]]\nsya = 'x'", "line 4: unknown key `sya`"),
+        ("[[step]]\nsya = 'x'", "line 4: unknown key `sya`; did you mean `say`?"),
+        (
+            "[[step]]\nsay = 'x'\nrebuild = 'shel'",
+            "line 5: unknown plugin `shel`; did you mean `shell`?",
+        ),
         ("[[steps]]\nsay = 'x'", "line 3: unknown key `steps`; did you mean `step`?"),
         ("[[step]]\nsay = '{{biuld.text}}'", "line 4: unknown name `biuld`; did you mean `build`?"),
         (
@@ -144,4 +148,21 @@ async fn oversized_and_deeply_nested_files_are_refused_at_the_stated_limits() {
     }
     let endless = sandbox.run(["run", "go", "--script", "/dev/zero"]).await.expect_code(2);
     assert!(endless.stderr.contains("limit of 1 MiB"));
+}
+
+#[tokio::test]
+async fn a_slip_in_an_id_key_a_value_or_a_denial_gets_the_nearest_match() {
+    let (sandbox, script) = (sandbox!(), "[[step]]\nsay = 'x'");
+    for (config, expected) in [
+        ("[[plugin]]\nidd = 'shell'", "line 2: unknown key `idd`; did you mean `id`?"),
+        ("[store]\ndurability = 'powr'", "line 2: unknown value `powr`; did you mean `power`?"),
+    ] {
+        let message = refusal(&sandbox, config, script).await;
+        assert!(message.contains(expected), "{message}");
+    }
+    sandbox.write_config(
+        "plugin = [{ id = 'permissions', deny = ['shel', 'Bash'] }, { id = 'shell' }]",
+    );
+    let stderr = sandbox.run_script(script, &[]).finish().await.expect_code(0).stderr;
+    assert!(stderr.contains("did you mean `shell`?") && !stderr.contains("Bash"), "{stderr}");
 }

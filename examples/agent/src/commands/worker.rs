@@ -79,7 +79,7 @@ pub(crate) async fn run(args: WorkerArgs, context: &Context) -> Result<Exit, Fai
         return Ok(ended.map(|()| Exit::Success)?);
     }
     let again = crate::signals::Signals::listen(&context.scope).map_err(Failure::failed)?;
-    worker.drain();
+    worker.request_drain();
     say(format!("draining for up to {drain:?}; signal again to stop the jobs now"));
     // Whatever still runs after this is stopped, and reported, when the command's scope closes.
     if let Ok(Ok(ended)) = tokio::time::timeout(drain, again.or_stop(worker.ended())).await {

@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
+use scopetree_host::util::nearest;
 use scopetree_host::{Plugin, PluginEntry};
 use serde::de::DeserializeOwned;
 use toml::Spanned;
@@ -24,7 +25,10 @@ impl<'a> Entry<'a> {
             return Err(not_a_list(span));
         };
         let Some(id) = table.remove("id") else {
-            return Err(Problem::at(span, "this plugin has no `id`"));
+            return Err(match table.keys().find(|key| nearest(key.get_ref(), ["id"]).is_some()) {
+                Some(key) => Problem::unknown(key.span(), "key", key.get_ref(), &["id"]),
+                None => Problem::at(span, "this plugin has no `id`"),
+            });
         };
         let name = id.get_ref().as_str().map(|name| name.trim().to_owned());
         let name = name.ok_or_else(|| Problem::at(id.span(), "`id` must be a string"))?;

@@ -14,6 +14,7 @@ use scopetree_host::Ceiling;
 use scopetree_tools::Permissions;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
+use toml::Spanned;
 use toml::de::DeValue;
 
 use self::catalogue::{CATALOGUE, DEFAULTS};
@@ -114,11 +115,7 @@ impl ConfigFile {
             let plugin = match CATALOGUE.iter().find(|(known, _)| *known == id) {
                 Some((_, build)) => build(entry)?,
                 None if id == PERMISSIONS => return Err(twice(id)),
-                None => {
-                    let known = CATALOGUE.iter().map(|(known, _)| *known);
-                    let known: Vec<_> = [PERMISSIONS].into_iter().chain(known).collect();
-                    return Err(Problem::unknown(entry.id.span(), "plugin", id, &known));
-                }
+                None => return Err(unknown_plugin(&entry.id)),
             };
             if listed.iter().any(|earlier| earlier.plugin.id() == plugin.id()) {
                 return Err(twice(plugin.id()));
@@ -127,6 +124,21 @@ impl ConfigFile {
         }
         Ok(PluginList { permissions, listed })
     }
+}
+
+/// Refuses an id that no config could give a plugin.
+pub(crate) fn check_plugin_id(id: &Spanned<String>) -> Result<(), Problem> {
+    let name = id.get_ref().trim();
+    let is_known = name.starts_with("mcp:") || plugin_ids().contains(&name);
+    if is_known { Ok(()) } else { Err(unknown_plugin(id)) }
+}
+
+fn plugin_ids() -> Vec<&'static str> {
+    [PERMISSIONS].into_iter().chain(CATALOGUE.iter().map(|(id, _)| *id)).collect()
+}
+
+fn unknown_plugin(id: &Spanned<String>) -> Problem {
+    Problem::unknown(id.span(), "plugin", id.get_ref().trim(), &plugin_ids())
 }
 
 fn is_absent(path: &Path) -> bool {

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use scopetree_host::util::nearest;
 use scopetree_host::{Error, Location, PluginEntry, Rebuild};
 use scopetree_tools::Permissions;
 use tokio::sync::Mutex;
@@ -65,6 +66,22 @@ impl Plugins {
             plugin.clone().revision(format!("{restarts} {revision}"))
         };
         let entries: Vec<_> = state.list.listed.iter().map(entry).collect();
-        self.location.activate(entries).await
+        let rebuild = self.location.activate(entries).await?;
+        self.warn_of_misspelt_denials(&state.list.permissions).await;
+        Ok(rebuild)
+    }
+
+    /// Such a rule protects nothing. One that is like no tool here may be for a backend's own.
+    async fn warn_of_misspelt_denials(&self, permissions: &Permissions) {
+        for rule in permissions.denials().filter(|rule| *rule != "all" && !rule.ends_with('*')) {
+            let tools = self.location.tools().await;
+            if let Some(near) = nearest(rule, tools.iter().map(|tool| tool.name.as_str()))
+                && tools.iter().all(|tool| tool.name != rule)
+            {
+                tracing::warn!(
+                    "the config denies `{rule}`, which is no tool; did you mean `{near}`?"
+                );
+            }
+        }
     }
 }

@@ -65,7 +65,7 @@ impl Client {
     ) -> anyhow::Result<Option<Stopped>> {
         let Some(directory) = &self.0 else { return Ok(None) };
         let Some((stream, _)) = directory.connect(host).await? else { return Ok(None) };
-        let grace_ms = grace.as_millis().try_into().unwrap_or(u64::MAX);
+        let grace_ms = scopetree_host::util::millis(grace);
         let request = Request::Stop { job: job.clone(), grace_ms };
         ask(stream, request, grace.saturating_add(STOP_PATIENCE)).await.map(Some)
     }

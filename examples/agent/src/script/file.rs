@@ -36,7 +36,7 @@ pub(super) struct Step {
     #[serde(default)]
     pub(super) after: Vec<Spanned<String>>,
     pub(super) wait: Option<Flag<Duration>>,
-    pub(super) rebuild: Option<String>,
+    pub(super) rebuild: Option<Spanned<String>>,
     pub(super) say: Option<Spanned<String>>,
     #[serde(default, rename = "call")]
     pub(super) calls: Vec<Call>,
@@ -108,6 +108,7 @@ fn check(steps: &[Spanned<Step>]) -> Result<(), Problem> {
         if step.say.is_none() && step.calls.is_empty() {
             return Err(Problem::at(spanned.span(), "a step needs a `say` or a `call`"));
         }
+        step.rebuild.iter().try_for_each(crate::config::check_plugin_id)?;
         let calls = &names[BUILT_IN.len()..];
         if let Some(name) = step.after.iter().find(|name| !calls.contains(&name.get_ref().trim())) {
             return Err(Problem::unknown(name.span(), "call name", name.get_ref(), calls));

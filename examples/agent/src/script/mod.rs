@@ -39,7 +39,7 @@ impl ScriptModel {
             tokio::time::sleep(wait.0).await;
         }
         if let Some(plugin) = &step.rebuild {
-            self.plugins.restart_from(plugin.trim()).await?;
+            self.plugins.restart_from(plugin.get_ref().trim()).await?;
         }
         let lookup = |reference: &str| progress.lookup(reference);
         let say = step.say.as_ref().map_or("", |say| say.get_ref().trim());

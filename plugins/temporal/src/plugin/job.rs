@@ -13,7 +13,8 @@ use tokio::time::{Instant, sleep, timeout};
 use super::Timeouts;
 use super::output::Mirror;
 use super::runner::Ticket;
-use crate::client::{Client, Fault, FaultKind, Outcome, Submission};
+use crate::client::{Client, Description, Fault, FaultKind, Offer, Submission};
+use crate::outcome::Outcome;
 use crate::wire::{End, Report};
 
 const RETRY_AFTER: Duration = Duration::from_millis(500);
@@ -101,7 +102,8 @@ impl RemoteJob {
         if let Some(report) = self.mirror.look(|report| report.end.map(|_| report.clone())) {
             return Some(self.close(Outcome::Reported(report.into())));
         }
-        let outcome = self.news(timeout(BRIEFLY, self.mirror.refresh()).await.ok()?).ok()??;
+        let described = timeout(BRIEFLY, self.mirror.refresh()).await.ok()?;
+        let outcome = self.news(described.map(|description| description.outcome)).ok()??;
         let ending = self.close(outcome);
         Some(match self.mirror.look(|report| report.duration_ms) {
             0 => ending,
@@ -134,16 +136,30 @@ impl RemoteJob {
 
     /// Keeps the status current, and gives up if the server stays out of reach.
     async fn keep_in_touch(&self) -> Result<Outcome, Fault> {
-        let mut heard = Instant::now();
+        let (mut heard, mut offer) = (Instant::now(), None);
         loop {
             sleep(REFRESH_EVERY).await;
-            match self.news(self.mirror.refresh().await) {
+            match self.news(self.check_on(&mut offer).await) {
                 Ok(Some(outcome)) => return Ok(outcome),
                 Ok(None) => heard = Instant::now(),
                 Err(fault) if heard.elapsed() >= self.timeouts.outage => return Err(fault),
                 Err(_) => {}
             }
         }
+    }
+
+    /// Takes back an offer that was unclaimed at the last check too: it has not reached a worker.
+    async fn check_on(&self, last_offer: &mut Option<Offer>) -> Result<Option<Outcome>, Fault> {
+        // Taken first, so that a worker gets its full time again after an outage.
+        let earlier = last_offer.take();
+        let Description { outcome, offer, .. } = self.mirror.refresh().await?;
+        last_offer.clone_from(&offer);
+        if let Some(offer) = offer.filter(|offer| earlier.as_ref() == Some(offer))
+            && let Err(fault) = self.client.take_back(&self.id, offer).await
+        {
+            tracing::warn!("cannot take job {} back: {}", self.id, fault.message);
+        }
+        Ok(outcome)
     }
 
     fn close(&self, outcome: Outcome) -> Ending {
@@ -155,6 +171,7 @@ impl RemoteJob {
                 closed
             }
             Outcome::Withdrawn => (Ending::stopped(), Vec::new()),
+            Outcome::Unbegun(why) => (Ending::failed(format!("{why}; it never ran")), Vec::new()),
             Outcome::Unclaimed => {
                 let why = format!("no worker on queue {queue:?} took it in time, so it never ran");
                 (Ending::failed(why), Vec::new())

@@ -177,8 +177,7 @@ impl Temporal {
         queue: Value,
         input: Value,
     ) -> anyhow::Result<Reply> {
-        let arguments: ShellArguments =
-            serde_path_to_error::deserialize(input).map_err(Error::invalid)?;
+        let arguments: ShellArguments = scopetree_host::parse_arguments(input)?;
         let (spec, submission) = (arguments.job_spec()?, self.submission(&queue, &arguments)?);
         let ticket = Ticket { place: client.place.clone(), queue: submission.queue.clone() };
         let (spec, timeouts) = (spec.runner(ID).recoverable(wire::encode(&ticket)), self.timeouts);

@@ -8,7 +8,8 @@ use scopetree_host::{Chunk, Output, async_trait};
 use tokio::sync::{Mutex, watch};
 use tokio::time::Instant;
 
-use crate::client::{Client, Fault, Outcome};
+use crate::client::{Client, Description, Fault};
+use crate::outcome::Outcome;
 use crate::wire::{self, Report};
 
 const SAVED: &str = "remote.json";
@@ -46,15 +47,15 @@ impl Mirror {
         look(&self.state.borrow().report)
     }
 
-    /// Takes in the latest heartbeat, and gives the outcome if there is one.
-    pub(super) async fn refresh(&self) -> Result<Option<Outcome>, Fault> {
-        let description = self.client.describe(&self.id).await?;
-        match (&description.outcome, description.heartbeat) {
+    /// Takes in the latest heartbeat, and gives the rest of what the server says.
+    pub(super) async fn refresh(&self) -> Result<Description, Fault> {
+        let mut description = self.client.describe(&self.id).await?;
+        match (&description.outcome, description.heartbeat.take()) {
             (Some(Outcome::Reported(report)), _) => self.update(Report::clone(report)),
             (_, Some(heartbeat)) => self.update(heartbeat),
             _ => {}
         }
-        Ok(description.outcome)
+        Ok(description)
     }
 
     /// Replies can overtake each other, so only a later report counts.

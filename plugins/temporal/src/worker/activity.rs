@@ -45,7 +45,9 @@ impl ExecutableActivity for Shell {
             let executor = executor.context("the activity was registered without its worker")?;
             let info = context.info();
             let (id, token) = (&info.activity_id, &info.task_token);
-            let task = Task::new(id, token, info.heartbeat_timeout);
+            let earlier = context.heartbeat_details().raw().first();
+            let task =
+                Task::new(id, token, info.heartbeat_timeout, earlier.map(|last| &*last.data));
             executor.execute(&task, input).await;
             Err(ActivityError::WillCompleteAsync)
         }

@@ -99,7 +99,7 @@ impl Worker {
         self
     }
 
-    /// Connects, and takes jobs until it is [drained](RunningWorker::drain) or `scope` closes.
+    /// Connects, and takes jobs until it is [drained](RunningWorker::request_drain) or `scope` closes.
     ///
     /// The server must be up now; later outages are waited out. Closing `scope` stops the jobs that
     /// run and reports them as failed.
@@ -116,7 +116,7 @@ impl Worker {
         let (handle, abandoned) = (running.clone(), abandon.clone());
         // Added after the jobs' scope, so it runs while they can still report.
         scope.defer(async move |_| {
-            handle.drain();
+            handle.request_drain();
             halt.cancel();
             if tokio::time::timeout(CLOSE_PATIENCE, handle.ended()).await.is_err() {
                 abandon.cancel();
@@ -210,7 +210,7 @@ pub struct RunningWorker {
 
 impl RunningWorker {
     /// Takes no more jobs, and lets the worker end once those that run are reported.
-    pub fn drain(&self) {
+    pub fn request_drain(&self) {
         self.draining.cancel();
     }
 

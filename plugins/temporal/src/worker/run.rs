@@ -13,6 +13,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::Worker;
 use crate::client::{Client, Fault, FaultKind};
+use crate::outcome::LATE_CLAIM;
 use crate::tail::Tail;
 use crate::wire::{self, End, Report, Request};
 
@@ -41,16 +42,40 @@ pub(super) struct Task<'a> {
     id: &'a str,
     token: &'a [u8],
     heartbeat_timeout: Duration,
+    /// The last heartbeat of an earlier attempt.
+    earlier_report: Option<&'a [u8]>,
 }
 
 impl<'a> Task<'a> {
-    pub(super) fn new(id: &'a str, token: &'a [u8], heartbeat_timeout: Option<Duration>) -> Self {
-        let heartbeat_timeout = heartbeat_timeout.filter(|limit| !limit.is_zero());
-        Self { id, token, heartbeat_timeout: heartbeat_timeout.unwrap_or(Duration::from_secs(30)) }
+    pub(super) fn new(
+        id: &'a str,
+        token: &'a [u8],
+        heartbeat_timeout: Option<Duration>,
+        earlier_report: Option<&'a [u8]>,
+    ) -> Self {
+        let heartbeat_timeout =
+            heartbeat_timeout.filter(|limit| !limit.is_zero()).unwrap_or(Duration::from_secs(30));
+        Self { id, token, heartbeat_timeout, earlier_report }
     }
 
     fn is_given_up(&self, last_heard: Instant) -> bool {
         last_heard.elapsed() > self.heartbeat_timeout.saturating_add(SILENCE_MARGIN)
+    }
+
+    /// Repeats a call until it works, or the task is no longer this worker's.
+    async fn insist<T, Call>(&self, call: impl Fn() -> Call) -> anyhow::Result<T>
+    where
+        Call: Future<Output = Result<T, Fault>>,
+    {
+        let since = Instant::now();
+        loop {
+            let Fault { kind, message } = match call().await {
+                Ok(reply) => return Ok(reply),
+                Err(fault) => fault,
+            };
+            anyhow::ensure!(kind != FaultKind::NotFound && !self.is_given_up(since), message);
+            sleep(RETRY_AFTER).await;
+        }
     }
 }
 
@@ -77,13 +102,12 @@ impl Executor {
         let delivered = self.jobs.scoped(format!("job {}", task.id), async |scope| {
             let run = scope.scoped("run", async |scope| self.run(&scope, task, input).await);
             let report = run.await.unwrap_or_else(|cause| Report {
-                worker: self.worker.name.clone(),
                 end: Some(End::Failed),
                 reason: Some(format!("on worker {}: {}", self.worker.name, cause.summary())),
-                ..Report::default()
+                ..self.blank_report()
             });
             tracing::info!(job = task.id, end = ?report.end, code = report.exit_code, "ended");
-            self.deliver(task, &report).await
+            task.insist(|| self.client.complete(task.token, &report)).await
         });
         if let Err(cause) = delivered.await {
             tracing::warn!("the result of {} was not delivered: {}", task.id, cause.summary());
@@ -91,8 +115,17 @@ impl Executor {
     }
 
     async fn run(&self, scope: &Scope, task: &Task<'_>, input: Value) -> anyhow::Result<Report> {
+        if let Some(earlier) = task.earlier_report {
+            let reason = Some(format!("{LATE_CLAIM}; it was not run again"));
+            let earlier: Report = wire::decode_bytes(earlier).unwrap_or_default();
+            let survivors = vec![format!("whatever it still runs on worker {}", earlier.worker)];
+            return Ok(Report { end: Some(End::Lost), reason, survivors, ..earlier });
+        }
         let request: Request = wire::decode(input).context("the request cannot be read")?;
-        anyhow::ensure!(!self.halt.is_cancelled(), "it is shutting down");
+        let claimed = self.halt.run_until_cancelled(self.claim(task)).await;
+        if claimed.context("it is shutting down")?? {
+            return Ok(Report { end: Some(End::Stopped), ..self.blank_report() });
+        }
         let process = self.command(task.id, &request).spawn(scope).await?;
         tracing::info!(job = task.id, pid = process.pid(), "started");
         let (started, recall) = (Instant::now(), watch::Sender::new(None));
@@ -104,13 +137,17 @@ impl Executor {
         }
     }
 
-    async fn deliver(&self, task: &Task<'_>, report: &Report) -> anyhow::Result<()> {
-        let since = Instant::now();
-        while let Err(Fault { kind, message }) = self.client.complete(task.token, report).await {
-            anyhow::ensure!(kind != FaultKind::NotFound && !task.is_given_up(since), message);
-            sleep(RETRY_AFTER).await;
-        }
-        Ok(())
+    /// Leaves a heartbeat before anything runs, so a job without one is safe to offer again.
+    ///
+    /// Returns whether the job is to be stopped already.
+    async fn claim(&self, task: &Task<'_>) -> anyhow::Result<bool> {
+        let report = self.blank_report();
+        let claimed = task.insist(|| self.client.heartbeat(task.token, &report)).await;
+        claimed.context("it could not be claimed, so it did not run here")
+    }
+
+    fn blank_report(&self) -> Report {
+        Report { worker: self.worker.name.clone(), ..Report::default() }
     }
 
     fn command(&self, id: &str, request: &Request) -> Command {
@@ -194,7 +231,6 @@ impl Run<'_> {
         let interval = self.executor.worker.heartbeat.min(self.task.heartbeat_timeout / 4);
         let mut heard = self.started;
         loop {
-            // Sleeping first spares a short job the call.
             sleep(interval).await;
             let report = self.report(LIVE_TAIL);
             let recall = match self.executor.client.heartbeat(self.task.token, &report).await {
@@ -216,14 +252,13 @@ impl Run<'_> {
         let output = Tail::capture(self.process.output(), tail_bytes)
             .unwrap_or_else(|error| Tail::note(format!("[the output cannot be read: {error}]")));
         Report {
-            worker: self.executor.worker.name.clone(),
             containment: Some(self.process.containment().to_string()),
             exit_code: status.exit_code(),
             signal: status.signal(),
             live_processes: self.process.members().len(),
             duration_ms: wire::millis(self.started.elapsed()),
             output,
-            ..Report::default()
+            ..self.executor.blank_report()
         }
     }
 }

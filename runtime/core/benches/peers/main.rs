@@ -96,6 +96,7 @@ fn main() -> anyhow::Result<()> {
         let (per_fiber, _) = measure(&scaling(), "current")?;
         let factor = 10.0 * per_fiber[1] / per_fiber[0];
         println!("\nten times the fibers take {factor:.1} times as long");
+        anyhow::ensure!(factor < 30.0, "the cost of a fiber grows with their number");
     }
     println!("\n{}", ratios.join("\n"));
     Ok(())

@@ -10,7 +10,7 @@ use super::entries::{Entries, Entry};
 use super::rt::MutexGuard;
 use super::state::State;
 use super::waiters::{BATCH, Wakeups};
-use super::{Finalizer, Kind, Node, context, flag, prefetch, rt};
+use super::{Finalizer, Kind, Node, context, flag, prefetch, rt, turns};
 use crate::Exit;
 
 /// A close yields after this many steps, so that a large tree does not starve other tasks.
@@ -26,6 +26,8 @@ pub(crate) struct Closer {
     waiting_on: Option<Finalizer>,
     /// A task is dropped only with its runtime, so there is nobody further to hand over to.
     is_task: bool,
+    /// Tells this close from others that are under way.
+    id: usize,
 }
 
 enum Step {
@@ -33,6 +35,8 @@ enum Step {
     Descend(Arc<Node>),
     StartAll(Vec<Entry>, Exit),
     Wait,
+    /// Wait for the one fiber that has just been stopped.
+    PassTurn,
     Yield,
     LookAgain,
     Finish,
@@ -41,7 +45,8 @@ enum Step {
 impl Closer {
     #[inline]
     pub(crate) fn new(node: Arc<Node>) -> Self {
-        Self { node: Some(node), levels_down: 0, waiting_on: None, is_task: false }
+        let id = Arc::as_ptr(&node).addr();
+        Self { node: Some(node), levels_down: 0, waiting_on: None, is_task: false, id }
     }
 
     /// The node that this closer was made for, until it is closed.
@@ -152,6 +157,10 @@ impl Future for Closer {
                 }
                 Step::StartAll(round, exit) => this.node().start_all(round, &exit),
                 Step::Wait => return Poll::Pending,
+                Step::PassTurn => {
+                    turns::pass_from_closer(this.id);
+                    return Poll::Pending;
+                }
                 Step::Yield => break,
                 Step::LookAgain => {}
                 Step::Finish if !this.node().try_finish(0) => {}
@@ -181,7 +190,7 @@ impl Closer {
     fn pass_on(&mut self, node: Arc<Node>) {
         let (levels_down, waiting_on) = (self.levels_down, self.waiting_on.take());
         if !self.is_task {
-            return Self { node: Some(node), levels_down, waiting_on, is_task: false }.spawn();
+            return Self { node: Some(node), levels_down, waiting_on, ..*self }.spawn();
         }
         if let Some(finalizer) = waiting_on {
             node.record_skipped(finalizer);
@@ -225,15 +234,12 @@ impl Node {
             Step::Yield
         } else if entries.awaited > 0 {
             state.set_driver(waker);
-            Step::Wait
+            if stopped == 1 { Step::PassTurn } else { Step::Wait }
         } else {
             Step::LookAgain
         };
         drop(guard);
         wakeups.fire();
-        if stopped == 1 {
-            rt::charge_for_turn();
-        }
         step
     }
 

@@ -22,6 +22,14 @@ pub(super) enum Entry {
 
 impl Entry {
     #[inline]
+    pub(super) fn child(&self) -> Option<&Arc<Node>> {
+        match self {
+            Self::Child(child) => child.as_ref(),
+            Self::Finalizer(_) => None,
+        }
+    }
+
+    #[inline]
     fn is_gap(&self) -> bool {
         matches!(self, Self::Child(None))
     }
@@ -63,10 +71,7 @@ impl Entries {
 
     /// Oldest first.
     pub(super) fn children(&self) -> impl DoubleEndedIterator<Item = &Arc<Node>> {
-        self.slots.iter().filter_map(|entry| match entry {
-            Entry::Child(child) => child.as_ref(),
-            Entry::Finalizer(_) => None,
-        })
+        self.slots.iter().filter_map(Entry::child)
     }
 
     pub(super) fn take_all(&mut self) -> Vec<Entry> {
@@ -127,9 +132,9 @@ impl Entries {
         }
         self.trim();
         let live = self.slots.len() - self.gaps as usize;
-        // During a close the others are about to leave as well, so moving them would be wasted.
-        let is_closing = self.awaited > 0 || self.unvisited > 0;
-        if self.slots.capacity() > SMALL.max(live * 8) && !is_closing {
+        // While a close stops children, the others are about to leave too, so moving them is wasted.
+        let is_stopping = child.has(flag::AWAITED) || self.unvisited > 0;
+        if self.slots.capacity() > SMALL.max(live * 8) && !is_stopping {
             self.compact();
         }
         Some(removed)

@@ -7,7 +7,7 @@ use super::entries::Entry;
 use super::rt::MutexGuard;
 use super::state::State;
 use super::waiters::Wakeups;
-use super::{Closer, Finalizer, Kind, Node, Observer, flag, rt};
+use super::{Closer, Finalizer, Kind, Node, Observer, flag, turns};
 use crate::Cause;
 
 impl Node {
@@ -177,7 +177,7 @@ impl Node {
         if let Some(closer) = closer {
             closer.wake();
             if self.kind == Kind::Fiber {
-                rt::charge_for_turn();
+                turns::pass_from_fiber();
             }
         }
         true

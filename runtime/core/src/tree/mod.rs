@@ -32,6 +32,7 @@ mod prefetch;
 #[cfg_attr(scopetree_loom, path = "rt_loom.rs")]
 pub(crate) mod rt;
 mod state;
+mod turns;
 mod waiters;
 
 pub(crate) use body::{Body, Task};

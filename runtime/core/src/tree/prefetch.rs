@@ -14,24 +14,26 @@ const SIBLINGS: usize = 16;
 /// The batch of fibers at the top of `entries`.
 #[inline]
 pub(super) fn fibers(entries: &[Entry]) {
-    let fibers = entries.iter().rev().take(BATCH).map_while(|entry| match entry {
-        Entry::Child(Some(child)) if child.kind == Kind::Fiber => Some(child),
-        _ => None,
-    });
+    let fibers = (entries.iter().rev().take(BATCH))
+        .map_while(|entry| entry.child().filter(|child| child.kind == Kind::Fiber));
     fibers.for_each(touch);
 }
 
 /// The newest children of a node that has several, and the newest child of each.
 #[inline]
 pub(super) fn children(state: &State) {
-    if cfg!(scopetree_loom) || state.children().nth(2).is_none() {
+    if state.entries_so_far().len() < 3 {
         return;
     }
-    let newest = || state.children().rev().take(SIBLINGS);
-    newest().for_each(touch);
-    for child in newest() {
-        child.lock().children().next_back().into_iter().for_each(touch);
+    newest_children(state, SIBLINGS).for_each(touch);
+    for child in newest_children(state, SIBLINGS) {
+        newest_children(&child.lock(), 1).for_each(touch);
     }
+}
+
+#[inline]
+fn newest_children(state: &State, slots: usize) -> impl Iterator<Item = &Arc<Node>> {
+    state.entries_so_far().iter().rev().take(slots).filter_map(Entry::child)
 }
 
 /// The count lies at one end of a node's allocation, and the kind at the other.

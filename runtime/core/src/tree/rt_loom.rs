@@ -36,5 +36,3 @@ where
     loom::thread::Builder::new().stack_size(1 << 15).spawn(run).ok()?;
     Some(handle)
 }
-
-pub(crate) fn charge_for_turn() {}

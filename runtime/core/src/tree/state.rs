@@ -10,7 +10,7 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 use tracing::Span;
 
-use super::entries::Entries;
+use super::entries::{Entries, Entry};
 use super::failures::Failures;
 use super::waiters::Waiters;
 use super::{Finalizer, Node};
@@ -132,6 +132,12 @@ impl State {
     pub(super) fn owns_nothing(&self) -> bool {
         !matches!(self.rest, Rest::Lone(_))
             && self.existing().is_none_or(|boxed| boxed.entries.as_slice().is_empty())
+    }
+
+    /// Oldest first, and without a lone finalizer.
+    #[inline]
+    pub(super) fn entries_so_far(&self) -> &[Entry] {
+        self.existing().map_or(&[], |boxed| boxed.entries.as_slice())
     }
 
     /// Oldest first.

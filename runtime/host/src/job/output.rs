@@ -43,11 +43,10 @@ pub struct Chunk {
 
 /// The [`Output`] of a job that has only a finished text.
 #[derive(Debug, Clone, Default)]
-pub struct TextOutput(String);
+pub(super) struct TextOutput(String);
 
 impl TextOutput {
-    /// Output that consists of `text`.
-    pub fn new(text: impl Into<String>) -> Self {
+    pub(super) fn new(text: impl Into<String>) -> Self {
         Self(text.into())
     }
 

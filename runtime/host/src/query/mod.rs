@@ -63,7 +63,7 @@ impl Query {
     }
 
     /// Stops the turn and the tasks, as dropping does, but still yields the terminal.
-    pub fn cancel(&self) {
+    pub fn request_cancel(&self) {
         self.session.cancel_query(&self.queue);
     }
 }
@@ -83,7 +83,7 @@ impl Stream for Query {
 impl Drop for Query {
     fn drop(&mut self) {
         self.queue.update(|queue| queue.abandoned = true);
-        self.cancel();
+        self.request_cancel();
     }
 }
 

@@ -20,6 +20,9 @@ use crate::{HostId, JobId, Message, SessionId, Wake};
 ///
 /// Records serialise with serde, and fields are only ever added with a default, so a store can
 /// keep them as JSON beside the columns that it searches by. The test kit has a conformance suite.
+///
+/// A store that handles today's writes, filters and retention settings keeps working. A later
+/// release sends a new one only to a store that opts in, through a new method with a default.
 #[async_trait]
 pub trait Store: Send + Sync + 'static {
     /// Counts `host` as alive until [`leave`](Self::leave), or until its process ends.

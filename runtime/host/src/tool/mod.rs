@@ -131,7 +131,8 @@ impl ToolSpec {
 #[non_exhaustive]
 pub struct NoArguments {}
 
-pub(crate) fn parse_arguments<A: DeserializeOwned>(input: Value) -> Result<A, Error> {
+/// Reads a tool's input as typed tools do, with an error that a model can act on.
+pub fn parse_arguments<A: DeserializeOwned>(input: Value) -> Result<A, Error> {
     let input = match input {
         Value::Null => json!({}),
         Value::Object(_) => input,

@@ -40,7 +40,9 @@ async fn a_snapshot_names_what_blocks_a_close() {
     };
     let (closed, snapshot) = tokio::join!(test.host().close(), look);
     closed.unwrap();
-    let [(path, node)] = &snapshot.blockers()[..] else { panic!("{}", snapshot.tree) };
+    let [scopetree_host::Blocker { path, node, .. }] = &snapshot.blockers()[..] else {
+        panic!("{}", snapshot.tree)
+    };
     assert!(path.contains(&"upload".to_owned()), "{path:?}");
     assert_eq!(node.kind(), scopetree::NodeKind::Finalizer);
     assert!(snapshot.sessions().all(|session| session.closing));

@@ -164,7 +164,7 @@ async fn cancelling_or_closing_still_gives_a_terminal() {
         pass(1).await;
         let job = session.live_jobs().remove(0);
         match way {
-            "cancel" => query.cancel(),
+            "cancel" => query.request_cancel(),
             "session" => session.close().await.unwrap(),
             _ => test.host().close().await.unwrap(),
         }

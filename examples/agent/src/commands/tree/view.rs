@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anstyle::{AnsiColor, Style};
 use scopetree::{NodeKind, NodeState, Snapshot};
-use scopetree_host::{HostSnapshot, JobKind, JobStatus, SessionSnapshot};
+use scopetree_host::{Blocker, HostSnapshot, JobKind, JobStatus, SessionSnapshot};
 use unicode_width::UnicodeWidthStr;
 
 use crate::console;
@@ -99,7 +99,7 @@ impl View {
             }
         }
         host.sessions().for_each(|session| self.waits(session));
-        for (path, node) in host.blockers() {
+        for Blocker { path, node, .. } in host.blockers() {
             // The end of a path says the most, so it is read from the inside out.
             let names = path.iter().skip(1).rev().filter(|name| !PLUMBING.contains(&name.as_str()));
             let names = names.map(String::as_str).collect::<Vec<_>>().join(" in ");

@@ -1,7 +1,9 @@
-use std::collections::{HashMap, HashSet};
+mod alarms;
+mod stored;
+
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
 
 use parking_lot::Mutex;
 use scopetree::{CloseError, Fiber, Scope, ScopeOptions};
@@ -9,10 +11,8 @@ use scopetree::{CloseError, Fiber, Scope, ScopeOptions};
 use crate::host::Shared;
 use crate::plugin::{Lease, Plugins, Registry};
 use crate::session::Origin;
-use crate::store::{JobFilter, JobQuery, JobRecord};
-use crate::text::shorten;
-use crate::{Error, ErrorCode, Event, Job, Output, PluginEntry, PluginInfo, Rebuild, Runner};
-use crate::{JobStatus, Session, SessionId, SessionOptions, ToolSpec};
+use crate::{Error, ErrorCode, Event, PluginEntry, PluginInfo, Rebuild, Runner};
+use crate::{Session, SessionId, SessionOptions, ToolSpec};
 
 /// One working directory's plugins and sessions. Nothing that happens in one touches another.
 #[derive(Clone)]
@@ -147,103 +147,9 @@ impl Location {
         self.0.sessions.lock().values().cloned().collect()
     }
 
-    /// From now on, resumes with `options` each of this location's sessions whose wake is due and
-    /// that no host has open. It looks once a second. Call it once, after activating the plugins.
-    pub fn resume_for_wakes(&self, options: SessionOptions) {
-        let location = self.clone();
-        self.0.sessions_scope.fork("resume for wakes", async move |_| -> anyhow::Result<()> {
-            loop {
-                let host = location.host();
-                let due = host.store.due_wakes(location.cwd(), host.clock.now_ms()).await;
-                for wake in due
-                    .unwrap_or_default()
-                    .iter()
-                    .filter(|wake| location.session(&wake.session).is_none())
-                {
-                    location.resume_for_wake(&wake.session, &options).await;
-                }
-                tokio::time::sleep(Duration::from_secs(1)).await;
-            }
-        });
-    }
-
-    /// Brings the record of this location's abandoned jobs up to date, without running a turn.
-    ///
-    /// A job whose host is gone becomes `lost`; a detached one that has ended gets its true exit.
-    /// Their notices wait for their sessions to be resumed. Returns the detached jobs that still run.
-    pub async fn settle_abandoned_jobs(&self) -> Result<Vec<JobStatus>, Error> {
-        let mut alive = Vec::new();
-        let (host, running) = (self.host(), JobQuery::new(JobFilter::Running));
-        let jobs = host.retry_briefly(|| host.store.jobs(&running)).await?;
-        for id in jobs.into_iter().map(|job| job.session).collect::<HashSet<_>>() {
-            let record = host.retry_briefly(|| host.store.session(&id)).await?;
-            if record.is_some_and(|record| record.owner.is_none() && record.cwd == self.cwd()) {
-                alive.extend(self.settle(id).await?);
-            }
-        }
-        Ok(alive)
-    }
-
-    /// Any session's job: the live one if it runs here, or else as it is stored, to be read only.
-    pub async fn job(&self, id: &str) -> Result<Job, Error> {
-        let (host, key) = (self.host(), id.trim().into());
-        let unknown =
-            || Error::new(ErrorCode::UnknownJob, format!("there is no job {:?}", shorten(id, 64)));
-        let record = host.retry_briefly(|| host.store.job(&key)).await?.ok_or_else(unknown)?;
-        match self.session(&record.session) {
-            Some(session) => session.job(id).await,
-            None => Ok(self.stored_job(record).await),
-        }
-    }
-
     /// Closes its sessions and then its plugins. See [`Session::close`].
     pub async fn close(&self) -> Result<(), CloseError> {
         self.0.scope.close_within(self.host().deadlines.close).await
-    }
-
-    async fn settle(&self, id: SessionId) -> Result<Vec<JobStatus>, Error> {
-        let _turn = self.turn_to_open(&id).await;
-        match Session::open(
-            self,
-            &self.0.sessions_scope,
-            Origin::Inspected(id),
-            SessionOptions::new(),
-        )
-        .await
-        {
-            Ok(session) => {
-                let mut alive: Vec<_> = session.live_jobs().iter().map(Job::status).collect();
-                alive.retain(|status| !status.state.has_ended());
-                session.close().await.map_err(|error| Error::new(ErrorCode::Failed, error))?;
-                Ok(alive)
-            }
-            Err(error) if error.code() == ErrorCode::Busy => Ok(Vec::new()),
-            Err(error) => Err(error),
-        }
-    }
-
-    /// Brings a reaped session back for its next wake, unless someone else has by then.
-    pub(crate) fn resume_at(&self, due_ms: u64, reaped: &Session) {
-        let (location, id, options) = (self.clone(), reaped.id().clone(), reaped.options().clone());
-        // Locked first, so that a fiber whose wake is already due finds itself listed.
-        let mut alarms = self.0.alarms.lock();
-        let fiber = self.0.sessions_scope.fork(format!("wake {id}"), async move |_| {
-            location.host().clock.sleep_until(due_ms).await;
-            // Taken out first, or resuming would interrupt this very fiber.
-            location.0.alarms.lock().remove(&id);
-            location.resume_for_wake(&id, &options).await;
-            Ok(())
-        });
-        alarms.insert(reaped.id().clone(), fiber);
-    }
-
-    async fn resume_for_wake(&self, id: &SessionId, options: &SessionOptions) {
-        let options = SessionOptions { paused: false, ..options.clone() };
-        if let Err(error) = self.resume(id, options).await
-            && !matches!(error.code(), ErrorCode::Busy | ErrorCode::Closed)
-        {
-            tracing::warn!(session = %id, "cannot resume the session for its wake: {error}");
-        }
     }
 
     pub(crate) fn host(&self) -> &Shared {
@@ -264,25 +170,6 @@ impl Location {
 
     pub(crate) async fn runner(&self, name: &str) -> Option<Arc<dyn Runner>> {
         self.registry().await.runners.get(name).cloned()
-    }
-
-    pub(crate) async fn stored_job(&self, record: JobRecord) -> Job {
-        let output = self.stored_output(&record).await;
-        Job::stored(record, self.host().clock.now_ms(), output)
-    }
-
-    pub(crate) async fn stored_output(&self, record: &JobRecord) -> Option<Arc<dyn Output>> {
-        let runner = self.runner(record.runner.as_deref()?).await?;
-        let dir = self.host().files.path(&record.status.job)?;
-        let open = async |_| runner.output(record, &dir).await;
-        self.0.sessions_scope.timeout(self.host().deadlines.hook, open).await.ok()?
-    }
-
-    /// An open session keeps its own time.
-    pub(crate) fn cancel_alarm(&self, id: &SessionId) {
-        if let Some(alarm) = self.0.alarms.lock().remove(id) {
-            alarm.request_interrupt();
-        }
     }
 
     pub(crate) fn register(&self, session: &Session, scope: &Scope) -> Result<(), Error> {

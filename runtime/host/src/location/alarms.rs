@@ -1,0 +1,58 @@
+//! Bringing back the sessions that are closed when a wake of theirs is due.
+
+use std::time::Duration;
+
+use crate::{ErrorCode, Location, Session, SessionId, SessionOptions};
+
+impl Location {
+    /// From now on, resumes with `options` each of this location's sessions whose wake is due and
+    /// that no host has open. It looks once a second. Call it once, after activating the plugins.
+    pub fn resume_for_wakes(&self, options: SessionOptions) {
+        let location = self.clone();
+        self.0.sessions_scope.fork("resume for wakes", async move |_| -> anyhow::Result<()> {
+            loop {
+                let host = location.host();
+                let due = host.store.due_wakes(location.cwd(), host.clock.now_ms()).await;
+                for wake in due
+                    .unwrap_or_default()
+                    .iter()
+                    .filter(|wake| location.session(&wake.session).is_none())
+                {
+                    location.resume_for_wake(&wake.session, &options).await;
+                }
+                tokio::time::sleep(Duration::from_secs(1)).await;
+            }
+        });
+    }
+
+    /// Brings a reaped session back for its next wake, unless someone else has by then.
+    pub(crate) fn resume_at(&self, due_ms: u64, reaped: &Session) {
+        let (location, id, options) = (self.clone(), reaped.id().clone(), reaped.options().clone());
+        // Locked first, so that a fiber whose wake is already due finds itself listed.
+        let mut alarms = self.0.alarms.lock();
+        let fiber = self.0.sessions_scope.fork(format!("wake {id}"), async move |_| {
+            location.host().clock.sleep_until(due_ms).await;
+            // Taken out first, or resuming would interrupt this very fiber.
+            location.0.alarms.lock().remove(&id);
+            location.resume_for_wake(&id, &options).await;
+            Ok(())
+        });
+        alarms.insert(reaped.id().clone(), fiber);
+    }
+
+    /// An open session keeps its own time.
+    pub(crate) fn cancel_alarm(&self, id: &SessionId) {
+        if let Some(alarm) = self.0.alarms.lock().remove(id) {
+            alarm.request_interrupt();
+        }
+    }
+
+    async fn resume_for_wake(&self, id: &SessionId, options: &SessionOptions) {
+        let options = SessionOptions { paused: false, ..options.clone() };
+        if let Err(error) = self.resume(id, options).await
+            && !matches!(error.code(), ErrorCode::Busy | ErrorCode::Closed)
+        {
+            tracing::warn!(session = %id, "cannot resume the session for its wake: {error}");
+        }
+    }
+}

@@ -1,0 +1,75 @@
+//! The jobs of sessions that are not open.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use crate::session::Origin;
+use crate::store::{JobFilter, JobQuery, JobRecord};
+use crate::text::shorten;
+use crate::{
+    Error, ErrorCode, Job, JobStatus, Location, Output, Session, SessionId, SessionOptions,
+};
+
+impl Location {
+    /// Brings the record of this location's abandoned jobs up to date, without running a turn.
+    ///
+    /// A job whose host is gone becomes `lost`; a detached one that has ended gets its true exit.
+    /// Their notices wait for their sessions to be resumed. Returns the detached jobs that still run.
+    pub async fn settle_abandoned_jobs(&self) -> Result<Vec<JobStatus>, Error> {
+        let mut alive = Vec::new();
+        let (host, running) = (self.host(), JobQuery::new(JobFilter::Running));
+        let jobs = host.retry_briefly(|| host.store.jobs(&running)).await?;
+        for id in jobs.into_iter().map(|job| job.session).collect::<HashSet<_>>() {
+            let record = host.retry_briefly(|| host.store.session(&id)).await?;
+            if record.is_some_and(|record| record.owner.is_none() && record.cwd == self.cwd()) {
+                alive.extend(self.settle(id).await?);
+            }
+        }
+        Ok(alive)
+    }
+
+    /// Any session's job: the live one if it runs here, or else as it is stored, to be read only.
+    pub async fn job(&self, id: &str) -> Result<Job, Error> {
+        let (host, key) = (self.host(), id.trim().into());
+        let unknown =
+            || Error::new(ErrorCode::UnknownJob, format!("there is no job {:?}", shorten(id, 64)));
+        let record = host.retry_briefly(|| host.store.job(&key)).await?.ok_or_else(unknown)?;
+        match self.session(&record.session) {
+            Some(session) => session.job(id).await,
+            None => Ok(self.stored_job(record).await),
+        }
+    }
+
+    async fn settle(&self, id: SessionId) -> Result<Vec<JobStatus>, Error> {
+        let _turn = self.turn_to_open(&id).await;
+        match Session::open(
+            self,
+            &self.0.sessions_scope,
+            Origin::Inspected(id),
+            SessionOptions::new(),
+        )
+        .await
+        {
+            Ok(session) => {
+                let mut alive: Vec<_> = session.live_jobs().iter().map(Job::status).collect();
+                alive.retain(|status| !status.state.has_ended());
+                session.close().await.map_err(|error| Error::new(ErrorCode::Failed, error))?;
+                Ok(alive)
+            }
+            Err(error) if error.code() == ErrorCode::Busy => Ok(Vec::new()),
+            Err(error) => Err(error),
+        }
+    }
+
+    pub(crate) async fn stored_job(&self, record: JobRecord) -> Job {
+        let output = self.stored_output(&record).await;
+        Job::stored(record, self.host().clock.now_ms(), output)
+    }
+
+    pub(crate) async fn stored_output(&self, record: &JobRecord) -> Option<Arc<dyn Output>> {
+        let runner = self.runner(record.runner.as_deref()?).await?;
+        let dir = self.host().files.path(&record.status.job)?;
+        let open = async |_| runner.output(record, &dir).await;
+        self.0.sessions_scope.timeout(self.host().deadlines.hook, open).await.ok()?
+    }
+}
