@@ -31,6 +31,7 @@ pub(crate) async fn recover(session: &Session, inspected: bool) -> Result<(), Er
 async fn recover_job(session: &Session, mut record: JobRecord) -> Result<(), Error> {
     let host = session.host();
     let runner = runner_for(session, &record).await;
+    record.recoveries = record.recoveries.saturating_add(1);
     if record.recoverable {
         if runner.is_none() {
             // It may well be alive, so calling it lost would be false.
@@ -39,8 +40,7 @@ async fn recover_job(session: &Session, mut record: JobRecord) -> Result<(), Err
             session.announce(Event::warning(session.id(), warning));
             return Ok(());
         }
-        // Counted first, so that a job which kills its host is not recovered for ever.
-        record.recoveries = record.recoveries.saturating_add(1);
+        // The count is stored first, so that a job which kills its host is not recovered for ever.
         host.commit_or_refuse(&[Write::PutJob(record.clone().into())]).await?;
     }
     let job = Job::observed(record.clone(), host.clock.now_ms());
@@ -82,7 +82,7 @@ async fn recover_job(session: &Session, mut record: JobRecord) -> Result<(), Err
 
 /// The endings of what a dead host left running under `ended`, at any depth.
 ///
-/// A recovered subagent can end before it has opened its session, and then nothing ever will.
+/// After a crash a subagent can end without opening its session, and then nothing ever will.
 /// Detached and remote jobs may still be alive, so they stay as they are.
 pub(crate) async fn orphans_of(host: &Shared, ended: &JobRecord) -> Vec<Write> {
     let (mut writes, mut sessions) = (Vec::new(), Vec::new());

@@ -17,7 +17,8 @@ pub struct JobSpec {
     timeout: Option<Duration>,
     detached: bool,
     runner: Option<String>,
-    runner_state: Option<Value>,
+    recoverable: bool,
+    pub(crate) runner_state: Value,
     pub(crate) foreground: bool,
     pub(crate) activation: Option<Scope>,
 }
@@ -31,7 +32,8 @@ impl JobSpec {
             timeout: None,
             detached: false,
             runner: None,
-            runner_state: None,
+            recoverable: false,
+            runner_state: Value::Null,
             foreground: false,
             activation: None,
         }
@@ -69,7 +71,8 @@ impl JobSpec {
 
     /// After a crash, asks the runner to find the job again. `state` is stored for it.
     pub fn recoverable(mut self, state: Value) -> Self {
-        self.runner_state = Some(state);
+        self.recoverable = true;
+        self.runner_state = state;
         self
     }
 
@@ -88,8 +91,8 @@ impl JobSpec {
             started_ms: now_ms,
             timeout_ms: self.timeout.map(millis),
             runner: self.runner.clone(),
-            recoverable: self.detached || self.runner_state.is_some(),
-            runner_state: self.runner_state.clone().unwrap_or_default(),
+            recoverable: self.detached || self.recoverable,
+            runner_state: self.runner_state.clone(),
             recoveries: 0,
             stopping: false,
             text: String::new(),

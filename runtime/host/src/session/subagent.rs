@@ -54,7 +54,7 @@ impl SubagentSpec {
     }
 }
 
-/// What is stored to resume a subagent.
+/// What is stored to find a subagent's session, and to resume it.
 #[derive(Serialize, Deserialize)]
 struct Assignment {
     session: SessionId,
@@ -62,7 +62,7 @@ struct Assignment {
 }
 
 impl JobRecord {
-    /// The subagent's own session, if this job is one that can be resumed.
+    /// The subagent's own session, if this job is a subagent.
     pub(crate) fn subagent_session(&self) -> Option<SessionId> {
         if self.runner.as_deref() != Some(RUNNER) {
             return None;
@@ -90,8 +90,12 @@ impl Session {
             return Err(Error::invalid("a subagent's `prompt` must not be empty"));
         }
         let assignment = Assignment { session: SessionId::random(), prompt };
-        if backend.is_none() {
-            job = job.runner(RUNNER).recoverable(serde_json::json!(assignment));
+        let state = serde_json::json!(assignment);
+        job = job.runner(RUNNER);
+        match backend {
+            None => job = job.recoverable(state),
+            // It cannot resume, but a crash must still lead to the jobs of its session.
+            Some(_) => job.runner_state = state,
         }
         let subagent = self.reserve_subagent(backend, assignment)?;
         self.launch(job, call, async move |job: JobContext| Ok(subagent.start(&job))).await

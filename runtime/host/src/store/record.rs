@@ -44,7 +44,7 @@ pub struct JobRecord {
     pub recoverable: bool,
     /// What the runner needs for that.
     pub runner_state: Value,
-    /// How often it has been recovered.
+    /// How often a later host has found it stored as running.
     pub recoveries: u32,
     /// Whether a stop was asked for.
     pub stopping: bool,

@@ -2,6 +2,7 @@
 
 use std::sync::atomic::Ordering::SeqCst;
 
+use scopetree_host::store::{JobFilter, JobQuery, Store};
 use scopetree_host::testing::{ScriptedModel, host_builder};
 use scopetree_host::*;
 use serde_json::json;
@@ -64,6 +65,24 @@ async fn a_subagent_resumes_under_the_same_job_three_times() {
         assert_eq!((states(&session).await, announced(&session).await.len()), (vec![state], 1));
         machine.host.close().await.unwrap();
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn nothing_stays_running_under_a_lost_subagent_with_its_own_backend() {
+    let machine = Machine::start(Flaky::default()).await;
+    let session = machine.location.open(SessionOptions::new()).await.unwrap();
+    let child = ScriptedModel::new().call("delegate", json!({ "prompt": "nested" })).say("early");
+    let backend = Agent::new(child.on_prompt("nested", one_job(300)));
+    session.start_subagent(SubagentSpec::new("child").backend(backend)).await.unwrap();
+    pass(5).await;
+    let machine = machine.restart().await;
+    let running = JobQuery::new(JobFilter::Running);
+    assert_eq!(machine.store.jobs(&running).await.unwrap().len(), 3);
+
+    let session = machine.location.resume(session.id(), SessionOptions::new()).await.unwrap();
+    assert_eq!(states(&session).await, [JobState::Lost]);
+    assert_eq!(machine.store.jobs(&running).await.unwrap(), []);
+    machine.host.close().await.unwrap();
 }
 
 #[tokio::test(start_paused = true)]
