@@ -94,8 +94,13 @@ fn recordings_under(dir: &Path) -> Vec<PathBuf> {
 
 /// Returns how many recordings reach a final answer, and how many do not.
 async fn check_all(dir: &Path) -> (usize, usize) {
+    // A runtime each, since the check for leftovers counts every task on its runtime.
+    let check = |path: PathBuf| {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        runtime.block_on(Recording::load(&path).check())
+    };
     let checks = futures::stream::iter(recordings_under(dir))
-        .map(async |path| Recording::load(&path).check().await);
+        .map(async |path| tokio::task::spawn_blocking(move || check(path)).await.unwrap());
     let finals: Vec<_> = checks.buffer_unordered(4).collect().await;
     let settled = finals.iter().filter(|&&is_final| is_final).count();
     (settled, finals.len() - settled)

@@ -134,7 +134,8 @@ impl TestHost {
     /// Closes the host, and lists what did not end with it: a teardown that failed or hung, a fiber
     /// that failed unnoticed, and tokio tasks that were spawned outside any scope.
     ///
-    /// Tasks that the test itself spawned after the start count too, so end those first.
+    /// Every task that began on this runtime after the start counts, so first end those of the test
+    /// itself and of other hosts.
     pub async fn leftovers(self) -> Vec<String> {
         const PATIENCE: usize = 2000;
         if let Err(error) = self.host.close().await {
