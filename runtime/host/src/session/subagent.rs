@@ -75,7 +75,8 @@ impl Session {
     /// Starts a subagent as a job, whose text is the subagent's final answer.
     ///
     /// That answer is held like a query's. After a crash, resuming this session resumes the
-    /// subagent under the same job, up to three times.
+    /// subagent under the same job, up to three times, unless it has its own
+    /// [`backend`](SubagentSpec::backend).
     pub async fn start_subagent(&self, spec: SubagentSpec) -> Result<Job, Error> {
         self.launch_subagent(spec, None).await
     }
