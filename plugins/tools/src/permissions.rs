@@ -62,9 +62,10 @@ impl Permissions {
         covers(&self.allow, tool) && !covers(&self.deny, tool)
     }
 
-    /// The rules that deny, to check for one that names no tool.
-    pub fn denials(&self) -> impl Iterator<Item = &str> {
-        self.deny.iter().map(|rule| rule.trim())
+    /// The tools that are denied by their full names, to check for a misspelt one.
+    pub fn denied_names(&self) -> impl Iterator<Item = &str> {
+        let rules = self.deny.iter().map(|rule| rule.trim());
+        rules.filter(|rule| *rule != "all" && !rule.ends_with('*'))
     }
 
     /// Names the first malformed rule. With one, the plugin fails to activate and no tool runs.

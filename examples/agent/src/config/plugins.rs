@@ -73,10 +73,13 @@ impl Plugins {
 
     /// Such a rule protects nothing. One that is like no tool here may be for a backend's own.
     async fn warn_of_misspelt_denials(&self, permissions: &Permissions) {
-        for rule in permissions.denials().filter(|rule| *rule != "all" && !rule.ends_with('*')) {
-            let tools = self.location.tools().await;
-            if let Some(near) = nearest(rule, tools.iter().map(|tool| tool.name.as_str()))
-                && tools.iter().all(|tool| tool.name != rule)
+        if permissions.denied_names().next().is_none() {
+            return;
+        }
+        let tools = self.location.tools().await;
+        for rule in permissions.denied_names() {
+            if tools.iter().all(|tool| tool.name != rule)
+                && let Some(near) = nearest(rule, tools.iter().map(|tool| tool.name.as_str()))
             {
                 tracing::warn!(
                     "the config denies `{rule}`, which is no tool; did you mean `{near}`?"
