@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::Mutex;
 use scopetree_host::{Checked, Error, ErrorCode, Link, ToolResult, ToolUse};
 use serde_json::Value;
 
@@ -33,7 +33,7 @@ impl Calls {
         let calls = Self::default();
         let (left, reporter) = (calls.clone(), link.clone());
         link.scope().defer(async move |_| {
-            let left = std::mem::take(&mut *left.lock());
+            let left = std::mem::take(&mut *left.0.lock());
             for Open { call, .. } in left {
                 let error = Error::new(
                     ErrorCode::Cancelled,
@@ -48,7 +48,7 @@ impl Calls {
 
     /// Leaves a known call as it is, since a hook may have rewritten it.
     pub(crate) fn open(&self, call: &ToolUse) {
-        let mut calls = self.lock();
+        let mut calls = self.0.lock();
         if calls.iter().all(|open| open.call.id != call.id) {
             if calls.len() == OPEN_CALLS {
                 calls.pop_front();
@@ -58,7 +58,7 @@ impl Calls {
     }
 
     pub(crate) fn passed(&self, id: &str, checked: &Checked) {
-        if let Some(open) = self.lock().iter_mut().find(|open| open.call.id == id) {
+        if let Some(open) = self.0.lock().iter_mut().find(|open| open.call.id == id) {
             open.call.input.clone_from(&checked.input);
             open.passage = if checked.approved { Passage::Approved } else { Passage::PastHooks };
         }
@@ -66,18 +66,14 @@ impl Calls {
 
     /// With other arguments than those that passed, a call starts again.
     pub(crate) fn passage(&self, call: &ToolUse) -> Passage {
-        let calls = self.lock();
+        let calls = self.0.lock();
         calls.iter().find(|open| open.call == *call).map_or(Passage::Unchecked, |open| open.passage)
     }
 
     pub(crate) fn close(&self, id: &str) -> ToolUse {
-        let mut calls = self.lock();
+        let mut calls = self.0.lock();
         let open = calls.iter().position(|open| open.call.id == id).and_then(|at| calls.remove(at));
         open.map_or_else(|| ToolUse::new("", Value::Null).with_id(id), |open| open.call)
-    }
-
-    fn lock(&self) -> MutexGuard<'_, VecDeque<Open>> {
-        self.0.lock()
     }
 }
 

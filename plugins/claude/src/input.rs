@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use anyhow::{Context, anyhow, bail};
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::Mutex;
 use scopetree::Scope;
 use scopetree_process::InputPipe;
 use serde_json::{Value, json};
@@ -60,7 +60,7 @@ impl Input {
     ) -> impl Future<Output = anyhow::Result<()>> + Send + use<> {
         let (reply, replied) = oneshot::channel();
         let subtype = text(&request, "subtype").to_owned();
-        let mut requests = self.requests();
+        let mut requests = self.requests.lock();
         requests.sent += 1;
         let id = format!("req_{}", requests.sent);
         requests.waiting.retain(|_, reply| !reply.is_closed());
@@ -76,7 +76,7 @@ impl Input {
 
     /// Hands the body of a `control_response` to whoever waits for it.
     pub(crate) fn replied(&self, response: &Value) {
-        if let Some(reply) = self.requests().waiting.remove(text(response, "request_id")) {
+        if let Some(reply) = self.requests.lock().waiting.remove(text(response, "request_id")) {
             let refused = response["subtype"] == "error";
             let _ = reply.send(if refused { Err(text(response, "error").into()) } else { Ok(()) });
         }
@@ -94,7 +94,7 @@ impl Input {
     /// Closes stdin after what is queued, and fails the requests that still wait.
     pub(crate) fn close(&self) {
         let _ = self.lines.try_send(None);
-        self.requests().waiting.clear();
+        self.requests.lock().waiting.clear();
     }
 
     fn send(&self, line: Value) -> anyhow::Result<()> {
@@ -102,9 +102,5 @@ impl Input {
             bail!("Claude Code has left {QUEUED_LINES} lines of its input unread");
         }
         Ok(())
-    }
-
-    fn requests(&self) -> MutexGuard<'_, Requests> {
-        self.requests.lock()
     }
 }

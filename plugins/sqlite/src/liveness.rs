@@ -6,7 +6,7 @@ use std::fs::{self, File, TryLockError};
 use std::io::{self, ErrorKind::NotFound};
 use std::path::{Path, PathBuf};
 
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::Mutex;
 use scopetree_host::HostId;
 use scopetree_host::util::create_private_dir;
 
@@ -26,7 +26,7 @@ impl Hosts {
     pub(crate) fn join(&self, host: &HostId) -> io::Result<()> {
         create_private_dir(&self.dir)?;
         let path = self.path(host);
-        while !self.joined().contains_key(host) {
+        while !self.joined.lock().contains_key(host) {
             if is_locked(&path)? {
                 return Err(io::Error::other(format!("{host} has already joined elsewhere")));
             }
@@ -35,14 +35,14 @@ impl Hosts {
             file.lock()?;
             // A sweep may have taken the file for a dead host's before it was locked.
             if path.try_exists()? {
-                self.joined().insert(host.clone(), file);
+                self.joined.lock().insert(host.clone(), file);
             }
         }
         Ok(())
     }
 
     pub(crate) fn leave(&self, host: &HostId) -> io::Result<()> {
-        let Some(file) = self.joined().remove(host) else { return Ok(()) };
+        let Some(file) = self.joined.lock().remove(host) else { return Ok(()) };
         // Closing is not enough while a child between fork and exec has a copy.
         file.unlock()?;
         remove(&self.path(host))
@@ -50,7 +50,7 @@ impl Hosts {
 
     /// An error is never taken for a death.
     pub(crate) fn is_alive(&self, host: &HostId) -> io::Result<bool> {
-        if self.joined().contains_key(host) {
+        if self.joined.lock().contains_key(host) {
             return Ok(true);
         }
         is_locked(&self.path(host))
@@ -75,10 +75,6 @@ impl Hosts {
             _ => format!("%{byte:02x}"),
         };
         self.dir.join(host.as_str().bytes().map(escape).collect::<String>() + ".lock")
-    }
-
-    fn joined(&self) -> MutexGuard<'_, HashMap<HostId, File>> {
-        self.joined.lock()
     }
 }
 

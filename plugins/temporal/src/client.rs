@@ -4,6 +4,7 @@ use std::error::Error as _;
 use std::time::Duration;
 
 use scopetree_host::Error;
+use scopetree_host::util::millis;
 use temporalio_client::errors::ClientConnectError;
 use temporalio_client::grpc::WorkflowService;
 use temporalio_client::tonic::{Code, ConnectError, IntoRequest, Status};
@@ -191,7 +192,7 @@ impl Client {
             identity: self.options.identity.clone(),
             activity_id: id.to_owned(),
             request_id: id.to_owned(),
-            reason: wire::encode(&StopRequest { grace_ms: wire::millis(grace) }).to_string(),
+            reason: wire::encode(&StopRequest { grace_ms: millis(grace) }).to_string(),
             ..Default::default()
         };
         let mut connection = self.connection().await?;

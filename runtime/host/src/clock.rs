@@ -2,7 +2,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use tokio::time::Instant;
 
-pub(crate) use crate::util::millis;
+use crate::util::millis;
 
 /// The time of day, in milliseconds since the Unix epoch.
 #[derive(Debug, Clone, Copy)]

@@ -6,8 +6,9 @@ use jiff::Timestamp;
 use jiff::tz::TimeZone;
 use serde::{Deserialize, Serialize};
 
-use crate::clock::{millis, unix_ms};
+use crate::clock::unix_ms;
 use crate::text::shorten;
+use crate::util::millis;
 use crate::{Error, SessionId, WakeId};
 
 /// A prompt to send to a session later. See [`Session::schedule`](crate::Session::schedule).

@@ -8,7 +8,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::Mutex;
 use scopetree::Scope;
 use tokio::sync::{oneshot, watch};
 
@@ -265,16 +265,12 @@ impl Process {
 
     /// The writer to a stdin that is a pipe or a terminal, the first time that it is asked for.
     pub fn take_stdin(&self) -> Option<InputPipe> {
-        self.pipes().stdin.take()
+        self.pipes.lock().stdin.take()
     }
 
     /// The reader of a [piped](Command::pipe_stdout) stdout, the first time that it is asked for.
     pub fn take_stdout(&self) -> Option<OutputPipe> {
-        self.pipes().stdout.take()
-    }
-
-    fn pipes(&self) -> MutexGuard<'_, Pipes> {
-        self.pipes.lock()
+        self.pipes.lock().stdout.take()
     }
 
     /// Waits until the leader has exited. What it started may live on.

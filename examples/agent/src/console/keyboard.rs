@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{self, Read, Write};
 use std::time::Duration;
 
-use super::{LastLine, last_line, make_room};
+use super::{LAST_LINE, LastLine, make_room};
 
 /// A blocking read could not be cancelled, and would take the next question's answer.
 const POLL: Duration = Duration::from_millis(30);
@@ -41,14 +41,14 @@ impl Keyboard {
     /// Shows `question` on stderr, and returns the line that is typed.
     pub(crate) async fn ask(&mut self, question: String) -> io::Result<String> {
         let question = format!("{}{question}", make_room());
-        *last_line() = LastLine::Question;
+        *LAST_LINE.lock() = LastLine::Question;
         tokio::task::spawn_blocking(move || io::stderr().write_all(question.as_bytes())).await??;
         let mut line = [0; 4096];
         loop {
             match self.0.read(&mut line) {
                 Ok(count) => {
                     if line[..count].ends_with(b"\n") {
-                        *last_line() = LastLine::Empty;
+                        *LAST_LINE.lock() = LastLine::Empty;
                     }
                     return Ok(String::from_utf8_lossy(&line[..count]).into_owned());
                 }

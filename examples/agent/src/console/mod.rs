@@ -8,7 +8,7 @@ use std::time::Duration;
 use anstream::stream::RawStream;
 use anstream::{AutoStream, ColorChoice};
 use anstyle::Style;
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::Mutex;
 
 pub(crate) use self::keyboard::Keyboard;
 
@@ -36,13 +36,9 @@ impl LastLine {
     }
 }
 
-fn last_line() -> MutexGuard<'static, LastLine> {
-    LAST_LINE.lock()
-}
-
 /// What to write to the terminal before a line that does not go through [`print()`].
 pub(crate) fn make_room() -> &'static str {
-    std::mem::replace(&mut *last_line(), LastLine::Empty).ending()
+    std::mem::replace(&mut *LAST_LINE.lock(), LastLine::Empty).ending()
 }
 
 /// `style`, or none if `stream` is no terminal or the user wants no colour.
@@ -72,7 +68,7 @@ pub(crate) async fn print(text: String) -> io::Result<()> {
 /// Like [`print()`], and then shows a line that the next write replaces. It must fit [`columns`].
 pub(crate) async fn print_with_live_line(mut text: String, live: Option<String>) -> io::Result<()> {
     if io::stdout().is_terminal() {
-        text = redraw(&mut last_line(), text, live);
+        text = redraw(&mut LAST_LINE.lock(), text, live);
     }
     if text.is_empty() {
         return Ok(());

@@ -10,7 +10,7 @@ use std::{
     sync::{Arc, OnceLock},
 };
 
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::Mutex;
 use rmcp::{
     RoleServer,
     model::{
@@ -49,13 +49,13 @@ impl Connection {
         call: &RequestId,
         receipts: impl Iterator<Item = Receipt>,
     ) {
-        if let Some(carried) = self.open_calls().get_mut(call) {
+        if let Some(carried) = self.open_calls.lock().get_mut(call) {
             carried.extend(receipts);
         }
     }
 
     pub(super) async fn all_answered(&self) {
-        self.until(|| self.open_calls().is_empty() || self.output_ended.is_cancelled()).await;
+        self.until(|| self.open_calls.lock().is_empty() || self.output_ended.is_cancelled()).await;
     }
 
     /// A client that has gone is no failure.
@@ -79,12 +79,8 @@ impl Connection {
         }
     }
 
-    fn open_calls(&self) -> MutexGuard<'_, HashMap<RequestId, Vec<Receipt>>> {
-        self.open_calls.lock()
-    }
-
     fn close_call(&self, call: Option<&RequestId>) -> Vec<Receipt> {
-        let receipts = call.and_then(|call| self.open_calls().remove(call));
+        let receipts = call.and_then(|call| self.open_calls.lock().remove(call));
         self.changed.notify_waiters();
         receipts.unwrap_or_default()
     }
@@ -93,7 +89,7 @@ impl Connection {
     fn admit(&self, message: &ClientJsonRpcMessage) -> bool {
         match message {
             JsonRpcMessage::Request(request) => {
-                let mut open_calls = self.open_calls();
+                let mut open_calls = self.open_calls.lock();
                 // Two replies under one id could not be told apart, here or by the client.
                 if open_calls.contains_key(&request.id) {
                     tracing::warn!("ignored a request whose id {} is still in use", request.id);

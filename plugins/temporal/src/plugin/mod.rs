@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
+use scopetree_host::util::millis;
 use scopetree_host::{
     Activation, Error, ErrorCode, Plugin, Reply, Tool, ToolCall, ToolSpec, async_trait,
 };
@@ -153,7 +154,7 @@ impl Temporal {
             command: arguments.command.clone(),
             cwd: arguments.cwd.clone(),
             env: arguments.env.clone().unwrap_or_default(),
-            limit_ms: wire::millis(limit),
+            limit_ms: millis(limit),
         };
         let input = wire::encode_bytes(&request);
         if input.len() > MAX_REQUEST {

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use scopetree::Scope;
+use scopetree_host::util::millis;
 use scopetree_process::{Command, Process};
 use serde_json::Value;
 use tokio::sync::watch;
@@ -256,7 +257,7 @@ impl Run<'_> {
             exit_code: status.exit_code(),
             signal: status.signal(),
             live_processes: self.process.members().len(),
-            duration_ms: wire::millis(self.started.elapsed()),
+            duration_ms: millis(self.started.elapsed()),
             output,
             ..self.executor.blank_report()
         }

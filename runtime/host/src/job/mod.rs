@@ -26,9 +26,9 @@ pub use self::output::{Chunk, Output};
 pub use self::spec::JobSpec;
 pub use self::status::{JobKind, JobState, JobStatus, StopOutcome, StopReport};
 pub use self::work::{Ending, JobContext, ProcessInfo, Progress, Recovered, Runner, Work};
-use crate::clock::millis;
 use crate::monitor::Monitor;
 use crate::store::JobRecord;
+use crate::util::millis;
 use crate::{Error, JobId, SessionId};
 
 /// A handle to a job. Dropping it does nothing to the job.
@@ -153,7 +153,7 @@ impl Job {
     }
 
     /// Its live processes on this machine.
-    pub fn processes(&self) -> Vec<ProcessInfo> {
+    pub(crate) fn processes(&self) -> Vec<ProcessInfo> {
         let work = self.0.state.read(|state| state.work.clone());
         work.map(|work| work.processes()).unwrap_or_default()
     }

@@ -10,10 +10,11 @@ use scopetree::Scope;
 use tokio::sync::oneshot;
 
 use super::{Stop, Verdict};
-use crate::clock::{deadline_in, millis, sleep_until};
+use crate::clock::{deadline_in, sleep_until};
 use crate::host::Shared;
 use crate::store::{JobRecord, Write};
 use crate::text::shorten;
+use crate::util::millis;
 use crate::{Ending, Error, Job, JobContext, JobState, Session, Work};
 
 const TAIL_BYTES: usize = 4 << 10;

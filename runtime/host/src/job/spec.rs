@@ -3,9 +3,9 @@ use std::time::Duration;
 use scopetree::Scope;
 use serde_json::Value;
 
-use crate::clock::millis;
 use crate::store::JobRecord;
 use crate::text::shorten;
+use crate::util::millis;
 use crate::{Activation, JobId, JobKind, JobState, JobStatus, SessionId};
 
 /// How a job is run. By default it is a background task that outlives any rebuild.

@@ -5,10 +5,11 @@ use std::sync::Arc;
 use tokio::time::Instant;
 
 use super::{ActiveQuery, HoldInfo, Query, QueryOptions, Queue, Signal, Timer};
-use crate::clock::{millis, sleep_until};
+use crate::clock::sleep_until;
 use crate::job::Stop;
 use crate::monitor::Monitor;
 use crate::session::State;
+use crate::util::millis;
 use crate::{Error, ErrorCode, Event, Session};
 
 type QueryId = Arc<Monitor<Queue>>;

@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use parking_lot::Mutex;
 
 use super::{Claim, JobFilter, JobQuery, JobRecord, Retention, SessionRecord, Store, Write};
-use crate::clock::millis;
+use crate::util::millis;
 use crate::{HostId, JobId, Message, SessionId, Wake, WakeId};
 
 /// A store that ends with the process. Clones share their contents, so two hosts can use one.
