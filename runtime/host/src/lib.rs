@@ -37,30 +37,20 @@
 //! ```
 #![forbid(unsafe_code)]
 
+mod agent;
 mod backend;
-mod clock;
-mod duration;
-mod error;
-mod event;
+mod base;
+mod data;
 mod host;
-mod id;
 mod job;
-mod limits;
 mod location;
-mod message;
-mod model;
-mod monitor;
 mod plugin;
 mod query;
 mod session;
-mod snapshot;
 pub mod store;
 #[cfg(feature = "testing")]
 pub mod testing;
-mod text;
 mod tool;
-pub mod util;
-mod wake;
 
 /// The version of `anyhow` whose `Result` this crate's traits return.
 pub use anyhow;
@@ -73,27 +63,24 @@ pub use scopetree;
 /// The version of `serde_json` whose `Value` appears in this API.
 pub use serde_json;
 
-pub use backend::{Agent, Backend, Checked, Control, Link, Task, Terminal};
-pub use duration::{DurationArg, parse_duration};
-pub use error::{Error, ErrorCode};
-pub use event::{Event, Outcome, Released, Usage};
-pub use host::{Host, HostBuilder};
-pub use id::{HostId, JobId, SessionId, WakeId};
+pub use agent::{Agent, Model, ModelReply, ModelRequest};
+pub use backend::{Backend, Control, Link};
+pub use base::{
+    Deadlines, DurationArg, Error, ErrorCode, HostId, JobId, Limits, SessionId, WakeId,
+    parse_duration, util,
+};
+pub use data::{
+    Approval, ApprovalRequest, Ceiling, Checked, Decision, Event, HoldInfo, JobKind, JobState,
+    JobStatus, Message, Notice, Outcome, PluginInfo, PluginProblem, QueryOptions, Rebuild,
+    Released, StopOutcome, StopReport, Task, Terminal, ToolResult, ToolSpec, ToolUse, Usage, Wake,
+    WakeSpec,
+};
+pub use host::{Blocker, Host, HostBuilder, HostSnapshot, LocationSnapshot, SessionSnapshot};
 pub use job::{
-    Chunk, Ending, Job, JobContext, JobKind, JobSpec, JobState, JobStatus, Notice, Output,
-    ProcessInfo, Progress, Recovered, Runner, StopOutcome, StopReport, Work,
+    Chunk, Ending, Job, JobContext, JobSpec, Output, ProcessInfo, Progress, Recovered, Runner, Work,
 };
-pub use limits::{Deadlines, Limits};
 pub use location::Location;
-pub use message::{Message, ToolUse};
-pub use model::{Model, ModelReply, ModelRequest};
-pub use plugin::{Activation, Plugin, PluginEntry, PluginInfo, PluginProblem, Rebuild};
-pub use query::{Ceiling, HoldInfo, Query, QueryOptions};
-pub use session::{
-    Approval, ApprovalRequest, Cursor, Events, Receipt, Session, SessionOptions, SubagentSpec,
-};
-pub use snapshot::{Blocker, HostSnapshot, LocationSnapshot, SessionSnapshot};
-pub use tool::{
-    Decision, NoArguments, Reply, Tool, ToolCall, ToolResult, ToolSpec, parse_arguments,
-};
-pub use wake::{Wake, WakeSpec};
+pub use plugin::{Activation, Plugin, PluginEntry};
+pub use query::Query;
+pub use session::{Cursor, Events, Receipt, Session, SessionOptions, SubagentSpec};
+pub use tool::{NoArguments, Reply, Tool, ToolCall, parse_arguments};

@@ -4,12 +4,12 @@ use std::time::Duration;
 use scopetree::Scope;
 use serde_json::Value;
 
+use super::Control;
+use crate::base::Error;
+use crate::data::{Checked, Event, Message, Task, Terminal, ToolResult, ToolUse, Usage, WakeSpec};
 use crate::query::Signal;
+use crate::session::Session;
 use crate::store::Write;
-use crate::{
-    Checked, Control, Error, Event, Message, Session, Task, Terminal, ToolResult, ToolUse, Usage,
-    WakeSpec,
-};
 
 /// A backend's way to its session.
 ///

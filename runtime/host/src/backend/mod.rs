@@ -1,23 +1,19 @@
 //! What answers a session's prompts, and how it talks to the host.
 
-mod agent;
-mod history;
 mod link;
 
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use scopetree::Scope;
-use serde::{Deserialize, Serialize};
 
-pub use self::agent::Agent;
 pub use self::link::Link;
-use crate::error::unless_interrupted;
+use crate::base::{Error, ErrorCode, JobId, unless_interrupted};
+use crate::data::Event;
 use crate::query::Signal;
-use crate::session::State;
-use crate::{Error, ErrorCode, Event, JobId, Session};
+use crate::session::{Session, State};
 
-/// Runs a session's turns: the [`Agent`] loop, or an outside program.
+/// Runs a session's turns: the [`Agent`](crate::Agent) loop, or an outside program.
 ///
 /// A backend only reports what happens, through its [`Link`]. The host decides when an answer is
 /// final, by one rule for all backends.
@@ -54,58 +50,6 @@ pub trait Control: Send + Sync + 'static {
     /// Stops one of the backend's tasks.
     async fn stop_task(&self, _task: &JobId) -> anyhow::Result<()> {
         Err(Error::new(ErrorCode::Unsupported, "this backend cannot stop a single task").into())
-    }
-}
-
-/// Work that holds a query.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Task {
-    /// A job's id, or the backend's own id for the task.
-    pub id: JobId,
-    /// What it is.
-    pub label: String,
-}
-
-impl Task {
-    /// A task with this id.
-    pub fn new(id: impl Into<JobId>, label: impl Into<String>) -> Self {
-        Self { id: id.into(), label: label.into() }
-    }
-}
-
-/// A call of a backend's own tool that may go ahead.
-#[derive(Debug, Clone, PartialEq)]
-#[non_exhaustive]
-pub struct Checked {
-    /// The arguments to use.
-    pub input: serde_json::Value,
-    /// Whether the approver agreed to them, and so need not be asked again.
-    pub approved: bool,
-}
-
-/// How a turn ended.
-#[derive(Debug, Clone, PartialEq)]
-pub struct Terminal {
-    pub(crate) text: String,
-    pub(crate) is_error: bool,
-    pub(crate) blank: bool,
-}
-
-impl Terminal {
-    /// With an answer.
-    pub fn answer(text: impl Into<String>) -> Self {
-        Self { text: text.into(), is_error: false, blank: false }
-    }
-
-    /// With an error. It is held like an answer, since a later turn may succeed.
-    pub fn error(message: impl Into<String>) -> Self {
-        Self { is_error: true, ..Self::answer(message) }
-    }
-
-    /// Without a model having run. It replaces no real terminal.
-    pub fn blank() -> Self {
-        Self { blank: true, ..Self::answer("") }
     }
 }
 

@@ -3,8 +3,7 @@ use std::path::{Path, PathBuf};
 
 use parking_lot::Mutex;
 
-use crate::JobId;
-use crate::util::create_private_dir;
+use crate::base::{JobId, create_private_dir};
 
 /// The directories in which jobs keep their logs, one a job.
 #[derive(Debug)]

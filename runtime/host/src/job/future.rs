@@ -4,8 +4,9 @@ use async_trait::async_trait;
 use parking_lot::Mutex;
 use scopetree::{Fiber, Scope};
 
-use crate::error::unless_interrupted;
-use crate::{Ending, JobState, Work};
+use super::{Ending, Work};
+use crate::base::unless_interrupted;
+use crate::data::JobState;
 
 /// A future as a job. Its cleanup is over before its end is announced.
 pub(crate) struct FutureWork {

@@ -2,12 +2,10 @@
 
 mod files;
 mod future;
-mod notice;
 mod observer;
 mod output;
 pub(crate) mod recovery;
 mod spec;
-mod status;
 mod work;
 
 use std::sync::Arc;
@@ -19,17 +17,14 @@ use tokio::time::Instant;
 
 pub(crate) use self::files::JobFiles;
 pub(crate) use self::future::FutureWork;
-pub use self::notice::Notice;
 pub(crate) use self::observer::Observer;
 use self::output::TextOutput;
 pub use self::output::{Chunk, Output};
 pub use self::spec::JobSpec;
-pub use self::status::{JobKind, JobState, JobStatus, StopOutcome, StopReport};
 pub use self::work::{Ending, JobContext, ProcessInfo, Progress, Recovered, Runner, Work};
-use crate::monitor::Monitor;
+use crate::base::{Error, JobId, Monitor, SessionId, millis};
+use crate::data::{JobKind, JobState, JobStatus, Notice, StopOutcome, StopReport};
 use crate::store::JobRecord;
-use crate::util::millis;
-use crate::{Error, JobId, SessionId};
 
 /// A handle to a job. Dropping it does nothing to the job.
 #[derive(Clone)]

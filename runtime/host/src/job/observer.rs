@@ -9,13 +9,12 @@ use futures::future::{FusedFuture, FutureExt};
 use scopetree::Scope;
 use tokio::sync::oneshot;
 
-use super::{Stop, Verdict};
-use crate::clock::{deadline_in, sleep_until};
+use super::{Ending, Job, JobContext, Output, Stop, Verdict, Work};
+use crate::base::{Error, deadline_in, millis, shorten, sleep_until};
+use crate::data::JobState;
 use crate::host::Shared;
+use crate::session::Session;
 use crate::store::{JobRecord, Write};
-use crate::text::shorten;
-use crate::util::millis;
-use crate::{Ending, Error, Job, JobContext, JobState, Session, Work};
 
 const TAIL_BYTES: usize = 4 << 10;
 const ANSWER_BYTES: usize = 1 << 20;
@@ -344,7 +343,7 @@ impl Observer {
         }
     }
 
-    pub(crate) fn set_output(&self, output: Option<Arc<dyn crate::Output>>) {
+    pub(crate) fn set_output(&self, output: Option<Arc<dyn Output>>) {
         self.job.0.state.update(|state| state.output = output);
     }
 }

@@ -2,10 +2,12 @@
 
 use std::sync::Arc;
 
-use super::{Observer, Stop};
+use super::{Ending, Job, Observer, Recovered, Runner, Stop};
+use crate::base::{Error, SessionId};
+use crate::data::{Event, JobState};
 use crate::host::Shared;
+use crate::session::Session;
 use crate::store::{JobFilter, JobQuery, JobRecord, Write};
-use crate::{Ending, Error, Event, Job, JobState, Recovered, Runner, Session, SessionId};
 
 pub(crate) const HOST_DIED: &str = "its host died while it ran; it was not run again";
 

@@ -3,10 +3,10 @@ use std::time::Duration;
 use scopetree::Scope;
 use serde_json::Value;
 
+use crate::base::{JobId, SessionId, millis, shorten};
+use crate::data::{JobKind, JobState, JobStatus};
+use crate::plugin::Activation;
 use crate::store::JobRecord;
-use crate::text::shorten;
-use crate::util::millis;
-use crate::{Activation, JobId, JobKind, JobState, JobStatus, SessionId};
 
 /// How a job is run. By default it is a background task that outlives any rebuild.
 #[derive(Debug, Clone)]

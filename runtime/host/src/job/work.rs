@@ -6,8 +6,11 @@ use async_trait::async_trait;
 use scopetree::Scope;
 use serde::{Deserialize, Serialize};
 
+use super::Output;
+use crate::base::{Error, ErrorCode, JobId};
+use crate::data::JobState;
+use crate::session::Session;
 use crate::store::JobRecord;
-use crate::{Error, ErrorCode, JobId, JobState, Output, Session};
 
 /// A running job that needs more than a future: a process, or work on another machine.
 ///

@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use crate::{ErrorCode, Location, Session, SessionId, SessionOptions};
+use super::Location;
+use crate::base::{ErrorCode, SessionId};
+use crate::session::{Session, SessionOptions};
 
 impl Location {
     /// From now on, resumes with `options` each of this location's sessions whose wake is due and

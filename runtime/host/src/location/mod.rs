@@ -8,11 +8,12 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use scopetree::{CloseError, Fiber, Scope, ScopeOptions};
 
+use crate::base::{Error, ErrorCode, SessionId};
+use crate::data::{Event, PluginInfo, Rebuild, ToolSpec};
 use crate::host::Shared;
-use crate::plugin::{Lease, Plugins, Registry};
-use crate::session::Origin;
-use crate::{Error, ErrorCode, Event, PluginEntry, PluginInfo, Rebuild, Runner};
-use crate::{Session, SessionId, SessionOptions, ToolSpec};
+use crate::job::Runner;
+use crate::plugin::{Lease, PluginEntry, Plugins, Registry};
+use crate::session::{Origin, Session, SessionOptions};
 
 /// One working directory's plugins and sessions. Nothing that happens in one touches another.
 #[derive(Clone)]

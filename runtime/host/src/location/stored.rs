@@ -3,12 +3,12 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use crate::session::Origin;
+use super::Location;
+use crate::base::{Error, ErrorCode, SessionId, shorten};
+use crate::data::JobStatus;
+use crate::job::{Job, Output};
+use crate::session::{Origin, Session, SessionOptions};
 use crate::store::{JobFilter, JobQuery, JobRecord};
-use crate::text::shorten;
-use crate::{
-    Error, ErrorCode, Job, JobStatus, Location, Output, Session, SessionId, SessionOptions,
-};
 
 impl Location {
     /// Brings the record of this location's abandoned jobs up to date, without running a turn.

@@ -6,7 +6,11 @@ use scopetree::{Layer, Scope, Services};
 
 use super::dispose::dispose;
 use super::{Hook, Registry};
-use crate::{Decision, Error, ErrorCode, Location, Runner, Tool, ToolCall, ToolResult, ToolUse};
+use crate::base::{Error, ErrorCode};
+use crate::data::{Decision, ToolResult, ToolUse};
+use crate::job::Runner;
+use crate::location::Location;
+use crate::tool::{Tool, ToolCall};
 
 /// One run of a plugin: where it registers things, and the scope that they end with.
 ///

@@ -10,14 +10,14 @@ use std::sync::Arc;
 use anyhow::Context;
 use async_trait::async_trait;
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 pub use self::activation::Activation;
 use self::dispose::dispose;
 pub(crate) use self::rebuild::Plugins;
 pub(crate) use self::registry::{Gate, Hook, Lease, Registry, as_plugin_code};
-use crate::Error;
+use crate::base::Error;
+use crate::tool::parse_arguments;
 
 /// A set of tools, hooks, services and fibers that come and go together.
 ///
@@ -67,7 +67,7 @@ impl PluginEntry {
     pub fn from_config<P: Plugin + DeserializeOwned>(mut config: Value) -> Result<Self, Error> {
         config.sort_all_objects();
         let revision = config.to_string();
-        Ok(Self::new(crate::tool::parse_arguments::<P>(config)?).revision(revision))
+        Ok(Self::new(parse_arguments::<P>(config)?).revision(revision))
     }
 
     /// Sets the revision. An active plugin is restarted when its revision differs.
@@ -133,46 +133,4 @@ where
     async fn activate(&self, plugin: Activation) -> anyhow::Result<()> {
         self.1.clone()(plugin).await
     }
-}
-
-/// What an activation of a list did. The lists hold plugin ids.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Rebuild {
-    /// Left running.
-    pub kept: Vec<String>,
-    /// Closed, last to first.
-    pub closed: Vec<String>,
-    /// Started at the listed revision, first to last.
-    pub started: Vec<String>,
-    /// Not running at the listed revision. The last good one may have been restored.
-    pub failed: Vec<String>,
-    /// What went wrong in this rebuild, in activation or in teardown.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub problems: Vec<PluginProblem>,
-    /// Whether the rebuild was only queued, since a plugin asked for it. The lists are then empty.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub queued: bool,
-}
-
-/// A plugin that failed or hung.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct PluginProblem {
-    /// The plugin's id.
-    pub plugin: String,
-    /// What happened.
-    pub message: String,
-}
-
-/// A listed plugin as it stands.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct PluginInfo {
-    /// The plugin's id.
-    pub id: String,
-    /// Whether some revision of it runs.
-    pub active: bool,
-    /// Why the listed revision does not.
-    pub error: Option<String>,
 }

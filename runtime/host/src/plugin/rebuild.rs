@@ -9,10 +9,10 @@ use scopetree::Scope;
 use tokio::sync::{mpsc, oneshot};
 
 use super::registry::in_plugin_code;
-use super::{
-    Activation, Gate, PluginEntry, PluginInfo, PluginProblem, Rebuild, Registry, as_plugin_code,
-};
-use crate::{Error, Event, Location};
+use super::{Activation, Gate, PluginEntry, Registry, as_plugin_code};
+use crate::base::Error;
+use crate::data::{Event, PluginInfo, PluginProblem, Rebuild};
+use crate::location::Location;
 
 const QUEUED_REBUILDS: usize = 64;
 

@@ -10,7 +10,9 @@ use tokio_util::task::TaskTracker;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::dispose::dispose;
-use crate::{Decision, Runner, Tool, ToolCall, ToolResult, ToolSpec, ToolUse};
+use crate::data::{Decision, ToolResult, ToolSpec, ToolUse};
+use crate::job::Runner;
+use crate::tool::{Tool, ToolCall};
 
 type BeforeFn =
     dyn Fn(ToolCall, ToolUse) -> BoxFuture<'static, anyhow::Result<Decision>> + Send + Sync;

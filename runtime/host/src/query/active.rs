@@ -7,10 +7,8 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::hold::{Action, Hold, Signal, Timer};
-use super::{Ceiling, QueryOptions};
-use crate::clock::deadline_in;
-use crate::monitor::Monitor;
-use crate::{Event, Outcome, SessionId, Usage};
+use crate::base::{Monitor, SessionId, deadline_in};
+use crate::data::{Ceiling, Event, Outcome, QueryOptions, Usage};
 
 /// How long a backend that confirms may take to do so, before the ceiling starts.
 const CONFIRMATION: Duration = Duration::from_secs(5);

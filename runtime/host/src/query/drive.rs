@@ -4,13 +4,11 @@ use std::sync::Arc;
 
 use tokio::time::Instant;
 
-use super::{ActiveQuery, HoldInfo, Query, QueryOptions, Queue, Signal, Timer};
-use crate::clock::sleep_until;
+use super::{ActiveQuery, Query, Queue, Signal, Timer};
+use crate::base::{Error, ErrorCode, Monitor, millis, sleep_until};
+use crate::data::{Event, HoldInfo, QueryOptions};
 use crate::job::Stop;
-use crate::monitor::Monitor;
-use crate::session::State;
-use crate::util::millis;
-use crate::{Error, ErrorCode, Event, Session};
+use crate::session::{Session, State};
 
 type QueryId = Arc<Monitor<Queue>>;
 

@@ -5,7 +5,8 @@
 //! 3. The ceiling, once wanted, stays wanted until the hold ends.
 //! 4. `Finish` comes exactly once, and nothing comes after it.
 
-use crate::{JobId, Released, Terminal};
+use crate::base::JobId;
+use crate::data::{Released, Terminal};
 
 #[derive(Debug, Clone)]
 pub(crate) enum Signal<M> {

@@ -4,9 +4,11 @@
 use scopetree::Scope;
 
 use super::inbox::Scheduled;
+use super::{Receipt, Session};
+use crate::base::Error;
+use crate::data::{Event, Message};
 use crate::query::Signal;
 use crate::store::Write;
-use crate::{Error, Event, Message, Receipt, Session};
 
 impl Session {
     /// The stored conversation.

@@ -6,7 +6,8 @@ use std::task::{Context, Poll};
 use futures::stream::{BoxStream, Stream, StreamExt};
 use serde::{Deserialize, Serialize};
 
-use crate::{Event, Session};
+use super::Session;
+use crate::data::Event;
 
 const REPLAY_BYTES: usize = 4 << 20;
 

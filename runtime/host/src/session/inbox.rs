@@ -5,8 +5,11 @@
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering;
 
+use super::Session;
+use crate::base::{Error, JobId};
+use crate::data::{Notice, Wake};
+use crate::job::Job;
 use crate::store::Write;
-use crate::{Error, Job, JobId, Notice, Session, Wake};
 
 /// The notices that share one message or one reply. The rest follow at once.
 const BATCH: usize = 128;

@@ -2,11 +2,12 @@
 
 use scopetree::Scope;
 
-use crate::job::{FutureWork, Observer};
+use super::Session;
+use crate::base::{Error, ErrorCode, JobId, shorten};
+use crate::data::{Event, JobStatus};
+use crate::job::{Ending, FutureWork, Job, JobContext, JobSpec, Observer, Work};
 use crate::store::{JobFilter, JobQuery, Write};
-use crate::text::shorten;
-use crate::{Ending, Error, ErrorCode, Event, Job, JobContext, JobId, JobSpec, JobStatus};
-use crate::{Session, ToolCall, Work};
+use crate::tool::ToolCall;
 
 /// Finished jobs that a listing shows, beside all that run.
 const LISTED_JOBS: usize = 500;

@@ -16,13 +16,14 @@ use tokio::sync::Semaphore;
 
 use super::events::EventLog;
 use super::inbox::Scheduled;
-use super::{Inner, State};
-use crate::job::{Stop, recovery};
-use crate::monitor::Monitor;
+use super::{Inner, Session, SessionOptions, State};
+use crate::base::{Error, ErrorCode, Monitor, SessionId, shorten};
+use crate::data::Wake;
+use crate::job::Stop;
+use crate::job::recovery;
+use crate::location::Location;
 use crate::query::Signal;
 use crate::store::{Claim, SessionRecord, Write};
-use crate::text::shorten;
-use crate::{Error, ErrorCode, Location, Session, SessionId, SessionOptions, Wake};
 
 pub(crate) enum Origin {
     New,

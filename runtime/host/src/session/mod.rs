@@ -26,12 +26,13 @@ pub use self::inbox::Receipt;
 pub(crate) use self::inbox::Watch;
 pub(crate) use self::lifecycle::Origin;
 use self::options::Approver;
-pub use self::options::{Approval, ApprovalRequest, SessionOptions};
+pub use self::options::SessionOptions;
 pub(crate) use self::state::State;
 pub use self::subagent::SubagentSpec;
+use crate::base::{Error, ErrorCode, Monitor, SessionId};
+use crate::data::{Notice, ToolResult, ToolUse, Usage};
 use crate::host::Shared;
-use crate::monitor::Monitor;
-use crate::{Error, ErrorCode, Location, Notice, SessionId, ToolResult, ToolUse, Usage};
+use crate::location::Location;
 
 /// A conversation with its jobs. It stays open until it is closed or reaped, or its host closes;
 /// dropping a handle does nothing.

@@ -4,7 +4,8 @@ use std::time::Duration;
 use futures::FutureExt;
 use futures::future::BoxFuture;
 
-use crate::{Backend, SessionId, ToolUse};
+use crate::backend::Backend;
+use crate::data::{Approval, ApprovalRequest};
 
 pub(crate) type Approver =
     Arc<dyn Fn(ApprovalRequest) -> BoxFuture<'static, anyhow::Result<Approval>> + Send + Sync>;
@@ -77,26 +78,4 @@ impl std::fmt::Debug for SessionOptions {
             .field("idle_limit", &self.idle_limit)
             .finish_non_exhaustive()
     }
-}
-
-/// A call that waits for an approver.
-#[derive(Debug, Clone, PartialEq)]
-#[non_exhaustive]
-pub struct ApprovalRequest {
-    /// The session that calls, which may be a subagent's.
-    pub session: SessionId,
-    /// The call, with the arguments that it will run with.
-    pub call: ToolUse,
-    /// Why it needs approval.
-    pub reason: String,
-}
-
-/// An approver's answer.
-#[derive(Debug, Clone, PartialEq)]
-#[non_exhaustive]
-pub enum Approval {
-    /// Run the call.
-    Allow,
-    /// Refuse it, and tell the caller why.
-    Deny(String),
 }

@@ -12,8 +12,11 @@ use scopetree::Scope;
 
 use super::events::EventLog;
 use super::inbox::Inbox;
+use crate::backend::Control;
+use crate::base::JobId;
+use crate::data::{Event, Task, Usage};
+use crate::job::Job;
 use crate::query::{ActiveQuery, Signal};
-use crate::{Control, Event, Job, JobId, Task, Usage};
 
 pub(crate) struct State {
     pub(crate) closing: bool,

@@ -8,11 +8,13 @@ use scopetree::Scope;
 use serde::{Deserialize, Serialize};
 use tokio::sync::OwnedSemaphorePermit;
 
-use super::Origin;
-use crate::job::FutureWork;
+use super::{Origin, Session, SessionOptions};
+use crate::backend::Backend;
+use crate::base::{Error, ErrorCode, SessionId};
+use crate::data::{Ceiling, Event, QueryOptions};
+use crate::job::{Ending, FutureWork, Job, JobContext, JobSpec, Recovered, Runner};
 use crate::store::JobRecord;
-use crate::{Backend, Ceiling, Ending, Error, ErrorCode, Event, Job, JobContext, JobSpec};
-use crate::{QueryOptions, Recovered, Runner, Session, SessionId, SessionOptions, ToolCall};
+use crate::tool::ToolCall;
 
 const RUNNER: &str = "scopetree.subagent";
 const RECOVERIES: u32 = 3;

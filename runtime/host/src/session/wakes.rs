@@ -1,11 +1,11 @@
 //! A session's scheduled wakes. One is advanced or removed in the transaction that records its
 //! prompt, so it fires once, also across a crash.
 
-use super::State;
 use super::inbox::Scheduled;
+use super::{Session, State};
+use crate::base::{Error, ErrorCode, WakeId, shorten};
+use crate::data::{Wake, WakeSpec};
 use crate::store::Write;
-use crate::text::shorten;
-use crate::{Error, ErrorCode, Session, Wake, WakeId, WakeSpec};
 
 const PROMPT_BYTES: usize = 32 << 10;
 

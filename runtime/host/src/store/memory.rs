@@ -6,8 +6,8 @@ use async_trait::async_trait;
 use parking_lot::Mutex;
 
 use super::{Claim, JobFilter, JobQuery, JobRecord, Retention, SessionRecord, Store, Write};
-use crate::util::millis;
-use crate::{HostId, JobId, Message, SessionId, Wake, WakeId};
+use crate::base::{HostId, JobId, SessionId, WakeId, millis};
+use crate::data::{Message, Wake};
 
 /// A store that ends with the process. Clones share their contents, so two hosts can use one.
 #[derive(Debug, Clone, Default)]

@@ -14,7 +14,8 @@ use async_trait::async_trait;
 
 pub use self::memory::MemoryStore;
 pub use self::record::{Claim, JobFilter, JobQuery, JobRecord, Retention, SessionRecord, Write};
-use crate::{HostId, JobId, Message, SessionId, Wake};
+use crate::base::{HostId, JobId, SessionId};
+use crate::data::{Message, Wake};
 
 /// The storage behind a host. Several hosts may share one.
 ///

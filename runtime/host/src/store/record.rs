@@ -4,7 +4,8 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::{HostId, JobId, JobState, JobStatus, Message, SessionId, Wake, WakeId};
+use crate::base::{HostId, JobId, SessionId, WakeId};
+use crate::data::{JobState, JobStatus, Message, Wake};
 
 /// A stored session. Times are in milliseconds since the Unix epoch.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

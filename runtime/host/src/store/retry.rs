@@ -1,7 +1,7 @@
 use std::time::Duration;
 
 use super::Write;
-use crate::Error;
+use crate::base::Error;
 use crate::host::Shared;
 
 impl Shared {

@@ -7,8 +7,12 @@ use serde_json::Value;
 use tempfile::TempDir;
 use tokio::runtime::Handle;
 
-use crate::{Agent, Host, HostBuilder, Location, Model, Notice, PluginEntry, Rebuild};
-use crate::{Session, SessionOptions, ToolResult};
+use crate::agent::{Agent, Model};
+use crate::data::{Notice, Rebuild, ToolResult};
+use crate::host::{Host, HostBuilder};
+use crate::location::Location;
+use crate::plugin::PluginEntry;
+use crate::session::{Session, SessionOptions};
 
 /// An in-memory host in a scratch directory, with one session whose tools the test calls.
 ///

@@ -38,8 +38,8 @@ use tokio::time::Instant;
 pub use self::conformance::store_conformance;
 pub use self::host::TestHost;
 pub use self::model::{ScriptedModel, last_user_text};
-use crate::clock::Clock;
-use crate::{Host, HostBuilder};
+use crate::base::Clock;
+use crate::host::{Host, HostBuilder};
 
 /// A builder for a host whose time of day follows tokio's clock, so that it can be paused.
 ///

@@ -6,7 +6,9 @@ use futures::FutureExt;
 use futures::future::BoxFuture;
 use serde_json::Value;
 
-use crate::{Message, Model, ModelReply, ModelRequest, PluginEntry};
+use crate::agent::{Model, ModelReply, ModelRequest};
+use crate::data::Message;
+use crate::plugin::PluginEntry;
 
 type Step =
     Arc<dyn Fn(Vec<Message>) -> BoxFuture<'static, anyhow::Result<ModelReply>> + Send + Sync>;

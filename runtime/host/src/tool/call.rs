@@ -4,11 +4,11 @@ use parking_lot::Mutex;
 use scopetree::Scope;
 use serde_json::Value;
 
-use crate::job::Stop;
+use crate::base::Error;
+use crate::data::{JobStatus, ToolResult, ToolUse};
+use crate::job::{Job, JobContext, JobSpec, Stop, Work};
 use crate::plugin::Lease;
-use crate::session::Watch;
-use crate::{Error, Job, JobContext, JobSpec, JobStatus, Receipt, Session, SubagentSpec};
-use crate::{ToolResult, ToolUse, Work};
+use crate::session::{Receipt, Session, SubagentSpec, Watch};
 
 /// One call of a tool, as its handler and the hooks see it.
 ///

@@ -10,15 +10,15 @@ use futures::FutureExt;
 use futures::future::BoxFuture;
 use schemars::JsonSchema;
 use schemars::generate::SchemaSettings;
+use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 pub use self::call::ToolCall;
 pub(crate) use self::pipeline::{approve, check_foreign, report_foreign, run};
-pub use self::reply::{Decision, Reply, ToolResult};
-use crate::Error;
-use crate::text::shorten;
+pub use self::reply::Reply;
+use crate::base::{Error, shorten};
+use crate::data::ToolSpec;
 
 type Handler = dyn Fn(ToolCall, Value) -> BoxFuture<'static, anyhow::Result<Reply>> + Send + Sync;
 
@@ -83,45 +83,6 @@ impl Tool {
 impl std::fmt::Debug for Tool {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_tuple("Tool").field(&self.spec.name).finish()
-    }
-}
-
-/// How a tool is presented to a model.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct ToolSpec {
-    /// Up to 64 ASCII letters, digits, `_` and `-`.
-    pub name: String,
-    /// What it does, and when to use it.
-    pub description: String,
-    /// The JSON Schema of its arguments, which are an object.
-    pub input_schema: Value,
-}
-
-impl ToolSpec {
-    /// A spec, which is checked when its tool is registered.
-    pub fn new(
-        name: impl Into<String>,
-        description: impl Into<String>,
-        input_schema: Value,
-    ) -> Self {
-        Self { name: name.into(), description: description.into(), input_schema }
-    }
-
-    /// A provider rejects the whole request over one bad tool, so none may get in.
-    pub(crate) fn validate(&self) -> Result<(), Error> {
-        let name = &self.name;
-        let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"_-".contains(&byte);
-        if !(1..=64).contains(&name.len()) || !name.bytes().all(allowed) {
-            let rule = "1 to 64 ASCII letters, digits, `_` and `-`";
-            return Err(Error::invalid(format!("the tool name {name:?} must be {rule}")));
-        }
-        if self.input_schema["type"] != "object" {
-            return Err(Error::invalid(format!(
-                "the arguments of tool {name:?} must be an object or a struct"
-            )));
-        }
-        Ok(())
     }
 }
 

@@ -5,13 +5,12 @@ use futures::future::BoxFuture;
 use parking_lot::Mutex;
 use scopetree::Scope;
 
+use super::ToolCall;
 use super::reply::Step;
-use crate::event::weight_of;
+use crate::base::{Error, ErrorCode, nearest, shorten};
+use crate::data::{Approval, ApprovalRequest, Checked, Decision, ToolResult, ToolUse, weight_of};
 use crate::plugin::Lease;
-use crate::text::shorten;
-use crate::util::nearest;
-use crate::{Approval, ApprovalRequest, Decision, Error, ErrorCode, Receipt, Session};
-use crate::{Checked, ToolCall, ToolResult, ToolUse};
+use crate::session::{Receipt, Session};
 
 /// Runs one call in a child of `parent`, and returns once that scope has closed.
 pub(crate) fn run<'a>(

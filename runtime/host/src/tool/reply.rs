@@ -1,9 +1,9 @@
 use futures::FutureExt;
 use futures::future::BoxFuture;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 use serde_json::{Value, json};
 
-use crate::{Error, ErrorCode};
+use crate::data::ToolResult;
 
 /// What a tool's handler returns.
 ///
@@ -70,52 +70,4 @@ impl std::fmt::Debug for Reply {
             Step::Later(_) => f.write_str("Later"),
         }
     }
-}
-
-/// The result of a tool call.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct ToolResult {
-    /// A JSON object. For a refusal it has `error.code` and `error.message`.
-    pub output: Value,
-    /// Whether the call was refused or failed.
-    pub is_error: bool,
-}
-
-impl ToolResult {
-    /// A result whose output is made an object, as for a [`Reply`].
-    pub fn new(output: Value, is_error: bool) -> Self {
-        let output = match output {
-            Value::Object(_) => output,
-            Value::String(text) => json!({ "text": text }),
-            other => json!({ "value": other }),
-        };
-        Self { output, is_error }
-    }
-
-    /// The code of a refusal.
-    pub fn error_code(&self) -> Option<ErrorCode> {
-        ErrorCode::deserialize(&self.output["error"]["code"]).ok().filter(|_| self.is_error)
-    }
-}
-
-impl From<Error> for ToolResult {
-    fn from(error: Error) -> Self {
-        Self { output: error.to_json(), is_error: true }
-    }
-}
-
-/// What a hook decides about a call.
-#[derive(Debug, Clone, PartialEq)]
-#[non_exhaustive]
-pub enum Decision {
-    /// This hook has no objection.
-    Allow,
-    /// Refuse the call, and tell the caller why.
-    Deny(String),
-    /// Go on with these arguments.
-    Rewrite(Value),
-    /// If no later hook denies it, ask the session's approver about the final arguments.
-    /// Without an approver the call is refused, for this reason.
-    Ask(String),
 }

@@ -8,8 +8,9 @@ use std::panic::AssertUnwindSafe;
 use futures::FutureExt;
 use serde_json::{Value, json};
 
+use crate::data::{JobState, Message, Wake};
+use crate::job::JobSpec;
 use crate::store::{JobFilter, JobQuery, JobRecord, SessionRecord, Store, Write};
-use crate::{JobSpec, JobState, Message, Wake};
 
 /// Checks a [`Store`] against everything that the host relies on, retention included.
 ///

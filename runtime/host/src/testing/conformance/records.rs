@@ -2,9 +2,10 @@ use futures::future::try_join_all;
 use serde_json::json;
 
 use super::{Checked, all_ids, append, create, ids, job, put, session, wake};
-use crate::JobState::{Completed, Failed, Lost, Running};
+use crate::base::HostId;
+use crate::data::JobState::{Completed, Failed, Lost, Running};
+use crate::data::{Message, ToolUse, Wake};
 use crate::store::{Claim, JobFilter, JobQuery, JobRecord, SessionRecord, Store, Write};
-use crate::{HostId, Message, ToolUse, Wake};
 
 const AWKWARD: &str = "'); DROP TABLE jobs; --\0\"\\\n\u{1F600}";
 

@@ -1,8 +1,8 @@
 use std::time::Duration;
 
 use super::{Checked, all_ids, append, create, job, put, session, wake};
-use crate::JobState::{Completed, Failed, Lost, Running, Stopped, TimedOut};
-use crate::Message;
+use crate::data::JobState::{Completed, Failed, Lost, Running, Stopped, TimedOut};
+use crate::data::Message;
 use crate::store::{JobRecord, Retention, SessionRecord, Store, Write};
 
 const NOW: u64 = 1000;

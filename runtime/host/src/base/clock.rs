@@ -2,7 +2,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use tokio::time::Instant;
 
-use crate::util::millis;
+use super::millis;
 
 /// The time of day, in milliseconds since the Unix epoch.
 #[derive(Debug, Clone, Copy)]

@@ -6,10 +6,12 @@ use std::path::PathBuf;
 use scopetree::{NodeKind, NodeState, Snapshot};
 use serde::{Deserialize, Serialize};
 
-use crate::{
-    HoldInfo, Host, HostId, Job, JobId, JobStatus, Location, PluginInfo, ProcessInfo, Session,
-    SessionId,
-};
+use super::Host;
+use crate::base::{HostId, JobId, SessionId};
+use crate::data::{HoldInfo, JobStatus, PluginInfo};
+use crate::job::{Job, ProcessInfo};
+use crate::location::Location;
+use crate::session::Session;
 
 const PROCESSES_OF_A_JOB: usize = 64;
 

@@ -6,10 +6,7 @@ use jiff::Timestamp;
 use jiff::tz::TimeZone;
 use serde::{Deserialize, Serialize};
 
-use crate::clock::unix_ms;
-use crate::text::shorten;
-use crate::util::millis;
-use crate::{Error, SessionId, WakeId};
+use crate::base::{Error, SessionId, WakeId, millis, shorten, unix_ms};
 
 /// A prompt to send to a session later. See [`Session::schedule`](crate::Session::schedule).
 #[derive(Debug, Clone)]

@@ -1,3 +1,7 @@
+//! Floor 9: the host, which assembles the rest.
+
+mod snapshot;
+
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -6,10 +10,11 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use scopetree::{CloseError, RootScope, Scope, ScopeOptions};
 
-use crate::clock::Clock;
+pub use self::snapshot::{Blocker, HostSnapshot, LocationSnapshot, SessionSnapshot};
+use crate::base::{Clock, Deadlines, Error, ErrorCode, HostId, Limits, SessionId};
 use crate::job::JobFiles;
+use crate::location::Location;
 use crate::store::{MemoryStore, Retention, SharedStore, Store};
-use crate::{Deadlines, Error, ErrorCode, HostId, Limits, Location, SessionId};
 
 const PRUNE_EVERY: Duration = Duration::from_secs(60);
 

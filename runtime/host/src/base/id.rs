@@ -6,12 +6,12 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
-use crate::clock::unix_ms;
+use super::unix_ms;
 
 /// A new id: 30 bits of time, so that a store's index grows at one end, and then 40 bits that
 /// never repeat in this process. Those start at random, so that hosts do not collide, and move in
 /// large steps, so that a mistyped id names nothing.
-pub(crate) fn random(prefix: &str) -> String {
+pub(crate) fn random_id(prefix: &str) -> String {
     const ALPHABET: &[u8; 32] = b"0123456789abcdefghjkmnpqrstvwxyz";
     const ODD_STEP: u64 = 0x9e_3779_b97f;
     static NEXT: LazyLock<AtomicU64> = LazyLock::new(|| RandomState::new().hash_one(()).into());
@@ -33,7 +33,7 @@ macro_rules! id {
 
         impl $name {
             pub(crate) fn random() -> Self {
-                random($prefix).into()
+                random_id($prefix).into()
             }
 
             /// The id as text.

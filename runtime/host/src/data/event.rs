@@ -1,7 +1,8 @@
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::{JobId, JobStatus, Notice, Rebuild, SessionId, ToolUse, WakeId};
+use super::{JobStatus, Notice, Outcome, Rebuild, ToolUse};
+use crate::base::{JobId, SessionId, WakeId};
 
 /// Something that happened in a session. It serialises as one object with a `type`.
 ///
@@ -165,79 +166,5 @@ pub(crate) fn weight_of(value: &Value) -> usize {
             fields.iter().map(|(key, value)| key.len() + weight_of(value)).sum()
         }
         _ => 8,
-    }
-}
-
-/// How a query ended.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Outcome {
-    /// The session that answered.
-    pub session: SessionId,
-    /// The last turn's answer, or what went wrong.
-    pub text: String,
-    /// Whether that turn failed, or no turn finished.
-    pub is_error: bool,
-    /// Why the query ended. Anything but `Settled` means that `text` may be stale.
-    pub released: Released,
-    /// The tasks that were still live. All but detached ones were stopped, unless the session was
-    /// only [interrupted](crate::Session::interrupt).
-    pub abandoned: Vec<JobId>,
-    /// What the query cost, subagents included.
-    pub usage: Usage,
-    /// Why the backend ended, if it failed.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub error: Option<String>,
-}
-
-impl Outcome {
-    /// Whether this is a finished answer: settled, and not an error.
-    pub fn is_success(&self) -> bool {
-        self.released == Released::Settled && !self.is_error
-    }
-}
-
-/// Why a query gave its terminal.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-#[non_exhaustive]
-pub enum Released {
-    /// No task was live and no turn was owed.
-    Settled,
-    /// The ceiling ran out.
-    Ceiling,
-    /// The tasks drained, and no turn began within the drain grace.
-    DrainGrace,
-    /// The backend ended.
-    Ended,
-    /// The session was interrupted or closed, or the query was cancelled.
-    Interrupted,
-}
-
-/// What model calls cost.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Usage {
-    /// Tokens read.
-    pub input_tokens: u64,
-    /// Tokens written.
-    pub output_tokens: u64,
-    /// The price in US dollars, if the backend reports one.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub cost_usd: Option<f64>,
-}
-
-impl Usage {
-    /// A count of tokens, without a price.
-    pub fn new(input_tokens: u64, output_tokens: u64) -> Self {
-        Self { input_tokens, output_tokens, cost_usd: None }
-    }
-}
-
-impl std::ops::AddAssign for Usage {
-    fn add_assign(&mut self, more: Self) {
-        self.input_tokens = self.input_tokens.saturating_add(more.input_tokens);
-        self.output_tokens = self.output_tokens.saturating_add(more.output_tokens);
-        self.cost_usd = self.cost_usd.into_iter().chain(more.cost_usd).reduce(|a, b| a + b);
     }
 }

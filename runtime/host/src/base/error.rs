@@ -4,6 +4,8 @@ use scopetree::{Cause, Scope};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use super::{SessionId, shorten};
+
 /// A refusal or failure, with a code for programs and a message for people.
 ///
 /// Returned from a tool, it reaches the caller as `error.code` and `error.message`.
@@ -67,8 +69,8 @@ impl Error {
         Self::new(ErrorCode::Closed, format!("{what} is closed"))
     }
 
-    pub(crate) fn unknown_session(id: &crate::SessionId) -> Self {
-        let id = crate::text::shorten(id.as_str(), 64);
+    pub(crate) fn unknown_session(id: &SessionId) -> Self {
+        let id = shorten(id.as_str(), 64);
         Self::new(ErrorCode::UnknownSession, format!("there is no session {id:?}"))
     }
 

@@ -1,7 +1,7 @@
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::JobId;
+use crate::base::{JobId, random_id};
 
 /// One entry of a stored conversation.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -95,7 +95,7 @@ pub struct ToolUse {
 impl ToolUse {
     /// A call with a fresh id.
     pub fn new(tool: impl Into<String>, input: Value) -> Self {
-        Self { id: crate::id::random("call"), tool: tool.into(), input }
+        Self { id: random_id("call"), tool: tool.into(), input }
     }
 
     /// Uses the id that a provider chose.

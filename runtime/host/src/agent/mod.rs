@@ -1,3 +1,8 @@
+//! Floor 9: the agent loop.
+
+mod history;
+mod model;
+
 use std::collections::HashSet;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -5,9 +10,10 @@ use std::sync::atomic::AtomicBool;
 use async_trait::async_trait;
 use scopetree::{Cause, Scope};
 
-use super::history::History;
-use crate::error::unless_interrupted;
-use crate::{Backend, Error, Event, Link, Message, Model, ModelReply, ModelRequest, Terminal};
+use self::history::History;
+pub use self::model::{Model, ModelReply, ModelRequest};
+use crate::base::unless_interrupted;
+use crate::{Backend, Error, Event, Link, Message, Terminal};
 
 const CALLS_IN_A_REPLY: usize = 512;
 
@@ -116,7 +122,7 @@ impl Agent {
         for call in
             reply.calls.iter_mut().filter(|call| call.id.is_empty() || !ids.insert(call.id.clone()))
         {
-            call.id = crate::id::random("call");
+            call.id = crate::base::random_id("call");
         }
         Ok(reply)
     }

@@ -1,8 +1,8 @@
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use crate::text::shorten;
-use crate::{JobStatus, SessionId};
+use super::JobStatus;
+use crate::base::{SessionId, shorten};
 
 const TEXT_BYTES: usize = 32 << 10;
 

@@ -6,8 +6,7 @@ use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Deserializer, de};
 use serde_json::Value;
 
-use crate::Error;
-use crate::text::shorten;
+use super::{Error, shorten};
 
 const EXAMPLES: &str = "write it like 500ms, 30s, 10m, 1h30m or 2 days";
 

@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use std::path::Path;
 use std::time::Duration;
 
-use crate::text::shorten;
+use super::shorten;
 
 /// The candidate that `wanted` is most likely a misspelling of, for a "did you mean" hint.
 pub fn nearest<'a>(wanted: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {

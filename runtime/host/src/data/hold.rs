@@ -1,0 +1,97 @@
+//! What holds a query's answer, and for how long.
+
+use std::str::FromStr;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::base::{Error, JobId, parse_duration};
+
+/// Work that holds a query.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Task {
+    /// A job's id, or the backend's own id for the task.
+    pub id: JobId,
+    /// What it is.
+    pub label: String,
+}
+
+impl Task {
+    /// A task with this id.
+    pub fn new(id: impl Into<JobId>, label: impl Into<String>) -> Self {
+        Self { id: id.into(), label: label.into() }
+    }
+}
+
+/// How long an answer may be held, counted from the first one that is. It never restarts.
+///
+/// It parses from a [duration](parse_duration) or `none`. The default is 10 minutes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Ceiling {
+    /// This long. Zero does not wait.
+    After(Duration),
+    /// For as long as it takes.
+    Unlimited,
+}
+
+impl Default for Ceiling {
+    fn default() -> Self {
+        Self::After(Duration::from_secs(600))
+    }
+}
+
+impl From<Duration> for Ceiling {
+    fn from(limit: Duration) -> Self {
+        Self::After(limit)
+    }
+}
+
+impl FromStr for Ceiling {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        if text.trim().eq_ignore_ascii_case("none") {
+            return Ok(Self::Unlimited);
+        }
+        parse_duration(text).map(Self::After)
+    }
+}
+
+/// How long a query holds its answer.
+#[derive(Debug, Clone, Default)]
+#[must_use]
+pub struct QueryOptions {
+    pub(crate) ceiling: Ceiling,
+    pub(crate) drain_grace: Option<Duration>,
+}
+
+impl QueryOptions {
+    /// A ceiling of 10 minutes, and no drain grace.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// When this runs out, the turn and the tasks are stopped and the held answer is released.
+    pub fn ceiling(mut self, ceiling: impl Into<Ceiling>) -> Self {
+        self.ceiling = ceiling.into();
+        self
+    }
+
+    /// Ends the hold when the tasks have drained and no turn has begun for this long.
+    pub fn drain_grace(mut self, grace: Duration) -> Self {
+        self.drain_grace = Some(grace);
+        self
+    }
+}
+
+/// What keeps a query open although it has an answer.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct HoldInfo {
+    /// The live tasks. If there are none, it waits for a turn.
+    pub tasks: Vec<Task>,
+    /// How long the ceiling has left, if there is one.
+    pub ceiling_left_ms: Option<u64>,
+}

@@ -1,0 +1,24 @@
+//! Floor 2: plain data, with no handle, lock or `async`.
+
+mod event;
+mod hold;
+mod job_status;
+mod message;
+mod notice;
+mod outcome;
+mod plugin;
+mod tool;
+mod usage;
+mod wake;
+
+pub use self::event::Event;
+pub(crate) use self::event::weight_of;
+pub use self::hold::{Ceiling, HoldInfo, QueryOptions, Task};
+pub use self::job_status::{JobKind, JobState, JobStatus, StopOutcome, StopReport};
+pub use self::message::{Message, ToolUse};
+pub use self::notice::Notice;
+pub use self::outcome::{Outcome, Released, Terminal};
+pub use self::plugin::{PluginInfo, PluginProblem, Rebuild};
+pub use self::tool::{Approval, ApprovalRequest, Checked, Decision, ToolResult, ToolSpec};
+pub use self::usage::Usage;
+pub use self::wake::{Wake, WakeSpec};

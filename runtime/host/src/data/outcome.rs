@@ -1,0 +1,77 @@
+//! How turns and queries end.
+
+use serde::{Deserialize, Serialize};
+
+use super::Usage;
+use crate::base::{JobId, SessionId};
+
+/// How a turn ended.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Terminal {
+    pub(crate) text: String,
+    pub(crate) is_error: bool,
+    pub(crate) blank: bool,
+}
+
+impl Terminal {
+    /// With an answer.
+    pub fn answer(text: impl Into<String>) -> Self {
+        Self { text: text.into(), is_error: false, blank: false }
+    }
+
+    /// With an error. It is held like an answer, since a later turn may succeed.
+    pub fn error(message: impl Into<String>) -> Self {
+        Self { is_error: true, ..Self::answer(message) }
+    }
+
+    /// Without a model having run. It replaces no real terminal.
+    pub fn blank() -> Self {
+        Self { blank: true, ..Self::answer("") }
+    }
+}
+
+/// How a query ended.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Outcome {
+    /// The session that answered.
+    pub session: SessionId,
+    /// The last turn's answer, or what went wrong.
+    pub text: String,
+    /// Whether that turn failed, or no turn finished.
+    pub is_error: bool,
+    /// Why the query ended. Anything but `Settled` means that `text` may be stale.
+    pub released: Released,
+    /// The tasks that were still live. All but detached ones were stopped, unless the session was
+    /// only [interrupted](crate::Session::interrupt).
+    pub abandoned: Vec<JobId>,
+    /// What the query cost, subagents included.
+    pub usage: Usage,
+    /// Why the backend ended, if it failed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub error: Option<String>,
+}
+
+impl Outcome {
+    /// Whether this is a finished answer: settled, and not an error.
+    pub fn is_success(&self) -> bool {
+        self.released == Released::Settled && !self.is_error
+    }
+}
+
+/// Why a query gave its terminal.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Released {
+    /// No task was live and no turn was owed.
+    Settled,
+    /// The ceiling ran out.
+    Ceiling,
+    /// The tasks drained, and no turn began within the drain grace.
+    DrainGrace,
+    /// The backend ended.
+    Ended,
+    /// The session was interrupted or closed, or the query was cancelled.
+    Interrupted,
+}

@@ -1,0 +1,45 @@
+//! What a location says about its plugins.
+
+use serde::{Deserialize, Serialize};
+
+/// What an activation of a list did. The lists hold plugin ids.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Rebuild {
+    /// Left running.
+    pub kept: Vec<String>,
+    /// Closed, last to first.
+    pub closed: Vec<String>,
+    /// Started at the listed revision, first to last.
+    pub started: Vec<String>,
+    /// Not running at the listed revision. The last good one may have been restored.
+    pub failed: Vec<String>,
+    /// What went wrong in this rebuild, in activation or in teardown.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub problems: Vec<PluginProblem>,
+    /// Whether the rebuild was only queued, since a plugin asked for it. The lists are then empty.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub queued: bool,
+}
+
+/// A plugin that failed or hung.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct PluginProblem {
+    /// The plugin's id.
+    pub plugin: String,
+    /// What happened.
+    pub message: String,
+}
+
+/// A listed plugin as it stands.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct PluginInfo {
+    /// The plugin's id.
+    pub id: String,
+    /// Whether some revision of it runs.
+    pub active: bool,
+    /// Why the listed revision does not.
+    pub error: Option<String>,
+}
