@@ -71,7 +71,7 @@ pub use base::{
 };
 pub use data::{
     Approval, ApprovalRequest, Ceiling, Checked, Decision, Event, HoldInfo, JobKind, JobState,
-    JobStatus, Message, Notice, Outcome, PluginInfo, PluginProblem, QueryOptions, Rebuild,
+    JobStatus, Message, Notice, Offer, Outcome, PluginInfo, PluginProblem, QueryOptions, Rebuild,
     Released, StopOutcome, StopReport, Task, Terminal, ToolResult, ToolSpec, ToolUse, Usage, Wake,
     WakeSpec,
 };

@@ -1,19 +1,20 @@
-//! Floor 9: the agent loop.
+//! Floor 9: the agent loop. It uses only the public API, and a test compiles it outside the crate.
 
 mod history;
 mod model;
+mod request;
 
 use std::collections::HashSet;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 
 use async_trait::async_trait;
 use scopetree::{Cause, Scope};
+use serde_json::Value;
 
 use self::history::History;
-pub use self::model::{Model, ModelReply, ModelRequest};
-use crate::base::unless_interrupted;
-use crate::{Backend, Error, Event, Link, Message, Terminal};
+pub use self::model::{Model, ModelReply};
+pub use self::request::ModelRequest;
+use crate::{Backend, Error, Event, Link, Message, Terminal, ToolUse};
 
 const CALLS_IN_A_REPLY: usize = 512;
 
@@ -70,14 +71,9 @@ impl Agent {
                 Ok(reply) => reply,
                 Err(cause) => return Ok(model_failed(link, cause).await),
             };
-            history.push(
-                link.record(Message::Assistant {
-                    text: text.clone(),
-                    calls: calls.clone(),
-                    provider_data,
-                })
-                .await?,
-            );
+            let message =
+                Message::assistant(&text, calls.clone()).with_provider_data(provider_data);
+            history.push(link.record(message).await?);
             if calls.is_empty() {
                 return Ok(Terminal::answer(text));
             }
@@ -96,22 +92,19 @@ impl Agent {
         scope: &Scope,
         history: &History,
     ) -> anyhow::Result<ModelReply> {
-        let registry = link.session().location().registry().await;
+        let offer = link.session().location().offer().await;
         let paragraphs = self.system.iter().map(String::as_str).chain([INSTRUCTIONS]);
-        let system = paragraphs
-            .chain(registry.instructions.iter().map(String::as_str))
-            .collect::<Vec<_>>()
-            .join("\n\n");
-        let tools = registry.specs();
-        drop(registry);
-
-        let (messages, streamed) = (history.messages(), AtomicBool::new(false));
-        let request =
-            ModelRequest { link, scope, system: &system, messages, tools: &tools, streamed };
+        let system: Vec<_> =
+            paragraphs.chain(offer.instructions.iter().map(String::as_str)).collect();
+        let request = ModelRequest::new(link.session(), scope)
+            .shown_through(link)
+            .with_system(system.join("\n\n"))
+            .with_messages(history.messages())
+            .with_tools(offer.tools);
         let mut reply = self.model.respond(&request).await?;
         link.add_usage(reply.usage);
-        if !request.streamed.into_inner() && !reply.text.is_empty() {
-            link.emit(Event::text(link.session().id(), &reply.text)).await;
+        if !request.has_streamed() {
+            request.stream_text(&reply.text).await;
         }
         anyhow::ensure!(
             reply.calls.len() <= CALLS_IN_A_REPLY,
@@ -122,7 +115,7 @@ impl Agent {
         for call in
             reply.calls.iter_mut().filter(|call| call.id.is_empty() || !ids.insert(call.id.clone()))
         {
-            call.id = crate::base::random_id("call");
+            call.id = ToolUse::new("", Value::Null).id;
         }
         Ok(reply)
     }
@@ -131,8 +124,7 @@ impl Agent {
 /// An error that is held may be replaced by a later answer, so it is also told at once.
 async fn model_failed(link: &Link, cause: Cause) -> Terminal {
     let (session, why) = (link.session(), cause.summary());
-    let goes_on = session.state().read(|state| state.wants_turn() || !state.tasks().is_empty());
-    if goes_on && !cause.is_interrupted() {
+    if link.expects_another_turn() && !cause.is_interrupted() {
         let message = format!("{why} (the model is asked again with the next notice or prompt)");
         link.emit(Event::warning(session.id(), message)).await;
     }
@@ -150,7 +142,11 @@ impl Backend for Agent {
                 .scope()
                 .scoped("turn", async |scope| {
                     let turn = self.turn(&link, &scope, &mut history).await;
-                    Ok(unless_interrupted(link.scope(), turn).await?)
+                    if turn.is_err() && link.scope().is_closing() {
+                        // The interrupt is on its way, and a refusal must not overtake it.
+                        std::future::pending::<()>().await;
+                    }
+                    Ok(turn?)
                 })
                 .await;
             link.turn_ended(turn.clone().unwrap_or_else(|cause| Terminal::error(cause.summary())))

@@ -117,7 +117,15 @@ impl Link {
         });
     }
 
+    /// Whether input waits or a task is live, so that another turn is likely to follow this one.
+    pub fn expects_another_turn(&self) -> bool {
+        self.session.state().read(|state| state.wants_turn() || !state.tasks().is_empty())
+    }
+
     /// Counts a model call against [`max_turns`](crate::SessionOptions::max_turns), or refuses it.
+    ///
+    /// Ask before each call. After a refusal, end the turn and return the error from
+    /// [`Backend::run`](crate::Backend::run).
     pub fn count_model_call(&self) -> Result<(), Error> {
         let limit = self.session.options().max_turns;
         self.session.state().update(|state| {

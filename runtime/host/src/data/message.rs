@@ -57,6 +57,15 @@ impl Message {
         Self::Assistant { text: text.into(), calls, provider_data: None }
     }
 
+    /// Sets what the provider needs to see again. It changes only a model's reply.
+    #[must_use]
+    pub fn with_provider_data(mut self, data: Option<Value>) -> Self {
+        if let Self::Assistant { provider_data, .. } = &mut self {
+            *provider_data = data;
+        }
+        self
+    }
+
     /// The result of `call`.
     pub fn tool_result(call: &ToolUse, output: Value, is_error: bool) -> Self {
         let (call, tool) = (call.id.clone(), call.tool.clone());

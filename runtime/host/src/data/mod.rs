@@ -18,7 +18,7 @@ pub use self::job_status::{JobKind, JobState, JobStatus, StopOutcome, StopReport
 pub use self::message::{Message, ToolUse};
 pub use self::notice::Notice;
 pub use self::outcome::{Outcome, Released, Terminal};
-pub use self::plugin::{PluginInfo, PluginProblem, Rebuild};
+pub use self::plugin::{Offer, PluginInfo, PluginProblem, Rebuild};
 pub use self::tool::{Approval, ApprovalRequest, Checked, Decision, ToolResult, ToolSpec};
 pub use self::usage::Usage;
 pub use self::wake::{Wake, WakeSpec};

@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::ToolSpec;
+
 /// What an activation of a list did. The lists hold plugin ids.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -42,4 +44,14 @@ pub struct PluginInfo {
     pub active: bool,
     /// Why the listed revision does not.
     pub error: Option<String>,
+}
+
+/// What the active plugins offer a model, from [`Location::offer`](crate::Location::offer).
+#[derive(Debug, Clone, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Offer {
+    /// Their tools, in the order of their registration.
+    pub tools: Vec<ToolSpec>,
+    /// Their paragraphs for the system prompt, in the same order.
+    pub instructions: Vec<String>,
 }

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use scopetree::{CloseError, Fiber, Scope, ScopeOptions};
 
 use crate::base::{Error, ErrorCode, SessionId};
-use crate::data::{Event, PluginInfo, Rebuild, ToolSpec};
+use crate::data::{Event, Offer, PluginInfo, Rebuild, ToolSpec};
 use crate::host::Shared;
 use crate::job::Runner;
 use crate::plugin::{Lease, PluginEntry, Plugins, Registry};
@@ -95,6 +95,12 @@ impl Location {
     /// The tools on offer, once any rebuild has finished.
     pub async fn tools(&self) -> Vec<ToolSpec> {
         self.registry().await.specs()
+    }
+
+    /// The tools and the plugins' instructions, as of one moment, once any rebuild has finished.
+    pub async fn offer(&self) -> Offer {
+        let registry = self.registry().await;
+        Offer { tools: registry.specs(), instructions: registry.instructions.clone() }
     }
 
     /// Opens a new session.

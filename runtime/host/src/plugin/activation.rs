@@ -153,7 +153,7 @@ impl Activation {
         })
     }
 
-    /// Adds a paragraph to the system prompt.
+    /// Adds a paragraph to the system prompt. A backend reads it from [`Location::offer`].
     pub fn instructions(&self, text: impl Into<String>) -> Result<(), Error> {
         self.register(|registry| {
             registry.instructions.push(text.into());

@@ -16,7 +16,8 @@ impl Session {
         self.last_messages(usize::MAX).await
     }
 
-    pub(crate) async fn last_messages(&self, count: usize) -> Result<Vec<Message>, Error> {
+    /// The last `count` messages of the stored conversation.
+    pub async fn last_messages(&self, count: usize) -> Result<Vec<Message>, Error> {
         let from = self.0.length.lock().await.saturating_sub(count as u64);
         self.host().retry_briefly(|| self.host().store.messages(self.id(), from)).await
     }

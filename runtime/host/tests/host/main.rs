@@ -1,10 +1,15 @@
 //! The host's rules, through its public API, on the paused clock.
 
+// Compiled again here, where nothing private is in reach.
+#[path = "../../src/agent/mod.rs"]
+#[allow(dead_code, unreachable_pub, unused_imports)]
+mod agent_outside;
 mod calls;
 mod foreign;
 mod hold;
 mod inspection;
 mod jobs;
+mod model_requests;
 mod notices;
 mod plugins;
 mod query;
@@ -14,3 +19,6 @@ mod stress;
 mod subagents;
 mod support;
 mod tools;
+
+// What `agent_outside` imports from its crate.
+use scopetree_host::*;
