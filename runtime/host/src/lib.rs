@@ -41,12 +41,14 @@ mod agent;
 mod backend;
 mod base;
 mod data;
+mod driver;
+mod env;
 mod host;
 mod job;
 mod location;
 mod plugin;
-mod query;
 mod session;
+mod state;
 pub mod store;
 #[cfg(feature = "testing")]
 pub mod testing;
@@ -64,7 +66,7 @@ pub use scopetree;
 pub use serde_json;
 
 pub use agent::{Agent, Model, ModelReply, ModelRequest};
-pub use backend::{Backend, Control, Link};
+pub use backend::{Backend, Link};
 pub use base::{
     Deadlines, DurationArg, Error, ErrorCode, HostId, JobId, Limits, SessionId, WakeId,
     parse_duration, util,
@@ -75,12 +77,11 @@ pub use data::{
     Released, StopOutcome, StopReport, Task, Terminal, ToolResult, ToolSpec, ToolUse, Usage, Wake,
     WakeSpec,
 };
+pub use driver::{Events, Query, Receipt};
 pub use host::{Blocker, Host, HostBuilder, HostSnapshot, LocationSnapshot, SessionSnapshot};
-pub use job::{
-    Chunk, Ending, Job, JobContext, JobSpec, Output, ProcessInfo, Progress, Recovered, Runner, Work,
-};
+pub use job::{Chunk, Control, Ending, Job, JobSpec, Output, ProcessInfo, Progress, Work};
 pub use location::Location;
 pub use plugin::{Activation, Plugin, PluginEntry};
-pub use query::Query;
-pub use session::{Cursor, Events, Receipt, Session, SessionOptions, SubagentSpec};
+pub use session::{JobContext, Recovered, Runner, Session, SessionOptions, SubagentSpec};
+pub use state::Cursor;
 pub use tool::{NoArguments, Reply, Tool, ToolCall, parse_arguments};

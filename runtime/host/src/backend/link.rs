@@ -4,11 +4,11 @@ use std::time::Duration;
 use scopetree::Scope;
 use serde_json::Value;
 
-use super::Control;
 use crate::base::Error;
 use crate::data::{Checked, Event, Message, Task, Terminal, ToolResult, ToolUse, Usage, WakeSpec};
-use crate::query::Signal;
+use crate::job::Control;
 use crate::session::Session;
+use crate::state::State;
 use crate::store::Write;
 
 /// A backend's way to its session.
@@ -39,7 +39,7 @@ impl Link {
 
     /// Waits until a prompt, a notice or a wake calls for a turn. Cancel safe.
     pub async fn wait_for_input(&self) {
-        self.session.state().until(|state| state.wants_turn()).await;
+        self.session.state().until(State::wants_turn).await;
     }
 
     /// Stores all waiting input as one user message, which acknowledges it, and returns that.
@@ -47,20 +47,20 @@ impl Link {
     /// `None` means that there was nothing to say, as with an empty prompt. The turn must end
     /// all the same.
     pub async fn take_input(&self) -> Result<Option<Message>, Error> {
-        self.session.room().await;
-        self.session.record_input(&self.scope).await
+        self.session.core().wait_for_capacity().await;
+        self.session.core().record_input(&self.scope).await
     }
 
     /// Adds a message to the stored conversation.
     pub async fn record(&self, message: Message) -> Result<Message, Error> {
-        self.session.record(&self.scope, message, None).await
+        self.session.core().record(&self.scope, message, None).await
     }
 
     /// Shows an event, waiting while the query's consumer is behind. The events that only the
     /// host may make, such as a terminal, are ignored.
     pub async fn emit(&self, event: Event) {
         if !matches!(event, Event::Result(_) | Event::Started { .. } | Event::Held { .. }) {
-            self.session.emit(event).await;
+            self.session.core().emit(event).await;
         }
     }
 
@@ -71,7 +71,7 @@ impl Link {
         let (ToolResult { output, is_error }, receipt) =
             crate::tool::run(&self.session, turn, call.clone(), None).await;
         let message = Message::tool_result(&call, output.clone(), is_error);
-        let message = self.session.record(turn, message, Some(receipt)).await?;
+        let message = self.session.core().record(turn, message, Some(receipt)).await?;
         self.emit(Event::tool_result(id, &call, output, is_error)).await;
         Ok(message)
     }
@@ -108,18 +108,12 @@ impl Link {
 
     /// A turn has begun, so the held answer is stale.
     pub fn turn_started(&self) {
-        self.session.state().update(|state| {
-            state.backend_idle = false;
-            if !std::mem::replace(&mut state.in_turn, true) {
-                state.log.push(Event::TurnStarted { session: self.session.id().clone() });
-            }
-            state.signal(Signal::TurnStarted);
-        });
+        self.session.state().update(State::turn_started);
     }
 
     /// Whether input waits or a task is live, so that another turn is likely to follow this one.
     pub fn expects_another_turn(&self) -> bool {
-        self.session.state().read(|state| state.wants_turn() || !state.tasks().is_empty())
+        self.session.state().read(State::expects_another_turn)
     }
 
     /// Counts a model call against [`max_turns`](crate::SessionOptions::max_turns), or refuses it.
@@ -127,49 +121,30 @@ impl Link {
     /// Ask before each call. After a refusal, end the turn and return the error from
     /// [`Backend::run`](crate::Backend::run).
     pub fn count_model_call(&self) -> Result<(), Error> {
-        let limit = self.session.options().max_turns;
-        self.session.state().update(|state| {
-            if state.steps >= limit {
-                let turns = if limit == 1 { "turn" } else { "turns" };
-                return Err(Error::limit(turns, limit as usize, "the answer is not finished"));
-            }
-            state.steps += 1;
-            Ok(())
-        })
+        self.session.state().update(State::count_model_call)
     }
 
     /// The turn has ended. Store its messages first.
     pub async fn turn_ended(&self, terminal: Terminal) {
-        self.session.room().await;
-        self.session.state().update(|state| {
-            (state.in_turn, state.backend_idle) = (false, false);
-            let (session, text) = (self.session.id().clone(), terminal.text.clone());
-            state.log.push(Event::TurnEnded { session, text, is_error: terminal.is_error });
-            state.signal(Signal::Terminal(terminal));
-        });
+        self.session.core().wait_for_capacity().await;
+        self.session.state().update(|state| state.turn_ended(terminal));
     }
 
     /// The backend owes no turn. With an empty inbox, this releases a fresh answer.
     pub fn idle(&self) {
-        self.session.state().update(|state| {
-            state.backend_idle = true;
-            state.confirm();
-        });
+        self.session.state().update(State::backend_went_idle);
     }
 
     /// For a backend that cannot tell when it is idle: a fresh answer is released once no turn has
     /// begun for this long. `None`, the default, waits for [`idle`](Self::idle).
     pub fn set_quiet_time(&self, quiet_time: Option<Duration>) {
-        self.session.state().update(|state| state.quiet_time = quiet_time);
+        self.session.state().update(|state| state.set_quiet_time(quiet_time));
     }
 
     /// Replaces the set of tasks that the backend runs itself. Pass only a complete, valid
     /// snapshot: when the set is unknown, do not call this.
     pub fn set_tasks(&self, tasks: Vec<Task>) {
-        self.session.state().update(|state| {
-            state.backend_tasks = tasks;
-            state.tasks_changed();
-        });
+        self.session.state().update(|state| state.set_backend_tasks(tasks));
     }
 
     /// Replaces the wakes that the backend has scheduled itself, each under its own id. The host
@@ -185,13 +160,13 @@ impl Link {
 
     /// Lets an interrupt end the turn alone. Without this, an interrupt closes the backend.
     pub fn set_control(&self, control: impl Control) {
-        let _old = self.session.state().update(|state| state.control.replace(Arc::new(control)));
+        let _old = self.session.state().update(|state| state.set_control(Arc::new(control)));
     }
 
     /// What an earlier run stored with [`save_state`](Self::save_state), or null.
     pub async fn saved_state(&self) -> Result<Value, Error> {
-        let host = self.session.host();
-        let record = host.retry_briefly(|| host.store.session(self.session.id())).await?;
+        let env = self.session.env();
+        let record = env.retry_briefly(|| env.store.session(self.session.id())).await?;
         Ok(record.map(|record| record.backend_state).unwrap_or_default())
     }
 
@@ -201,7 +176,7 @@ impl Link {
         let write = Write::SetBackendState { session: session.id().clone(), state };
         Ok(self
             .scope
-            .uninterruptible(async move { Ok(session.host().commit_or_refuse(&[write]).await?) })
+            .uninterruptible(async move { Ok(session.env().commit_or_refuse(&[write]).await?) })
             .await?)
     }
 }

@@ -2,19 +2,17 @@
 
 mod snapshot;
 
-use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use parking_lot::Mutex;
 use scopetree::{CloseError, RootScope, Scope, ScopeOptions};
 
 pub use self::snapshot::{Blocker, HostSnapshot, LocationSnapshot, SessionSnapshot};
 use crate::base::{Clock, Deadlines, Error, ErrorCode, HostId, Limits, SessionId};
-use crate::job::JobFiles;
-use crate::location::Location;
-use crate::store::{MemoryStore, Retention, SharedStore, Store};
+use crate::env::{Env, JobFiles};
+use crate::location::{Location, Locations};
+use crate::store::{MemoryStore, Retention, Store};
 
 const PRUNE_EVERY: Duration = Duration::from_secs(60);
 
@@ -24,14 +22,15 @@ const PRUNE_EVERY: Duration = Duration::from_secs(60);
 /// same close without waiting, also while [`Location`] or [`Session`](crate::Session) handles remain.
 #[derive(Debug, Clone)]
 pub struct Host {
-    shared: Arc<Shared>,
+    env: Arc<Env>,
     owner: Arc<Owner>,
 }
 
 #[derive(Debug)]
 struct Owner {
     scope: Scope,
-    locations: Scope,
+    locations: Arc<Locations>,
+    retention: Retention,
     _root: Option<RootScope>,
 }
 
@@ -41,52 +40,18 @@ impl Drop for Owner {
     }
 }
 
-/// What all parts of a host use. Holding it does not keep the host open.
-#[derive(Debug)]
-pub(crate) struct Shared {
-    pub(crate) id: HostId,
-    pub(crate) store: SharedStore,
-    pub(crate) files: JobFiles,
-    pub(crate) clock: Clock,
-    pub(crate) limits: Limits,
-    pub(crate) deadlines: Deadlines,
-    /// Opened first and closed last.
-    pub(crate) services: Scope,
-    pub(crate) observers: Scope,
-    /// The open sessions of all locations. A store's claim only keeps other hosts out.
-    pub(crate) sessions: Mutex<HashMap<SessionId, Scope>>,
-    retention: Retention,
-    locations: Mutex<HashMap<PathBuf, Location>>,
-}
-
-impl Shared {
-    pub(crate) fn forget_location(&self, location: &Location) {
-        let mut locations = self.locations.lock();
-        // Another may have been opened in its place.
-        if locations.get(location.cwd()).is_some_and(Location::is_closing) {
-            locations.remove(location.cwd());
-        }
-    }
-
-    async fn prune(self: &Arc<Self>) -> Result<(), Error> {
-        let host = self.clone();
-        // Once the records are gone, nothing would find the files again.
-        let pruned = self.observers.uninterruptible(async move {
-            let jobs = host
-                .store
-                .prune(&host.retention, host.clock.now_ms())
-                .await
-                .map_err(Error::store)?;
-            if !jobs.is_empty() {
-                tokio::task::spawn_blocking(move || {
-                    jobs.iter().for_each(|job| host.files.remove(job))
-                })
+async fn prune(env: &Arc<Env>, retention: &Retention) -> Result<(), Error> {
+    let (observers, env, retention) = (&env.observers, env.clone(), retention.clone());
+    // Once the records are gone, nothing would find the files again.
+    let pruned = observers.uninterruptible(async move {
+        let jobs = env.store.prune(&retention, env.clock.now_ms()).await.map_err(Error::store)?;
+        if !jobs.is_empty() {
+            tokio::task::spawn_blocking(move || jobs.iter().for_each(|job| env.files.remove(job)))
                 .await?;
-            }
-            Ok(())
-        });
-        Ok(pruned.await?)
-    }
+        }
+        Ok(())
+    });
+    Ok(pruned.await?)
 }
 
 impl Host {
@@ -105,7 +70,7 @@ impl Host {
 
     /// Names this run of the host, as the owner of its sessions.
     pub fn id(&self) -> &HostId {
-        &self.shared.id
+        &self.env.id
     }
 
     /// The scope that holds all of it, for a snapshot of the tree.
@@ -115,7 +80,7 @@ impl Host {
 
     /// Its store, to read records from.
     pub fn store(&self) -> &dyn Store {
-        &*self.shared.store
+        &*self.env.store
     }
 
     /// The location for a directory, opened without plugins on first use.
@@ -131,33 +96,23 @@ impl Host {
         if cwd.to_str().is_none() {
             return Err(refuse(&"its path is not valid Unicode, so it cannot be stored"));
         }
-        self.location_at(cwd)
+        self.owner.locations.open(cwd)
     }
 
     /// The location of a stored session, even if its directory has since been deleted or moved.
     pub async fn location_of(&self, session: &SessionId) -> Result<Location, Error> {
-        let record = self.shared.retry_briefly(|| self.shared.store.session(session)).await?;
-        self.location_at(record.ok_or_else(|| Error::unknown_session(session))?.cwd)
-    }
-
-    fn location_at(&self, cwd: PathBuf) -> Result<Location, Error> {
-        let mut locations = self.shared.locations.lock();
-        if let Some(location) = locations.get(&cwd).filter(|location| !location.is_closing()) {
-            return Ok(location.clone());
-        }
-        let location = Location::new(self.shared.clone(), &self.owner.locations, cwd.clone())?;
-        locations.insert(cwd, location.clone());
-        Ok(location)
+        let record = self.env.retry_briefly(|| self.env.store.session(session)).await?;
+        self.owner.locations.open(record.ok_or_else(|| Error::unknown_session(session))?.cwd)
     }
 
     /// The open locations, in no order.
     pub fn locations(&self) -> Vec<Location> {
-        self.shared.locations.lock().values().cloned().collect()
+        self.owner.locations.list()
     }
 
     /// Applies the retention now. The host also does so when it starts, and once a minute.
     pub async fn prune(&self) -> Result<(), Error> {
-        self.shared.prune().await
+        prune(&self.env, &self.owner.retention).await
     }
 
     /// Closes the locations and then the services, each within the close deadline.
@@ -171,14 +126,13 @@ impl Host {
                 self.0.request_close();
             }
         }
-        let (Owner { scope, locations, .. }, deadline) =
-            (&*self.owner, self.shared.deadlines.close);
+        let (Owner { scope, locations, .. }, deadline) = (&*self.owner, self.env.deadlines.close);
         let _all = CloseAll(scope);
         if scope.is_inside() {
             return Ok(());
         }
-        let locations = locations.close_within(deadline).await;
-        locations.and(self.shared.services.close_within(deadline).await)?;
+        let locations = locations.scope().close_within(deadline).await;
+        locations.and(self.env.services.close_within(deadline).await)?;
         scope.close_within(deadline).await
     }
 }
@@ -187,7 +141,7 @@ impl Host {
 #[derive(Debug)]
 #[must_use]
 pub struct HostBuilder {
-    store: SharedStore,
+    store: Arc<dyn Store>,
     state_dir: Option<PathBuf>,
     parent: Option<Scope>,
     pub(crate) clock: Clock,
@@ -237,6 +191,9 @@ impl HostBuilder {
     /// Starts the host's services. It fails if the store does.
     pub async fn build(self) -> Result<Host, Error> {
         let Self { store, state_dir, parent, clock, limits, deadlines, retention } = self;
+        let state_dir = state_dir.map(std::path::absolute).transpose();
+        let state_dir =
+            state_dir.map_err(|error| Error::invalid(format!("bad state directory: {error}")))?;
         let (scope, root) = match parent {
             Some(parent) => (parent.child("host"), None),
             None => {
@@ -246,36 +203,31 @@ impl HostBuilder {
         };
         let services = scope.child("services");
         let locations = scope.child_with("locations", ScopeOptions::new().parallel());
-        let owner = Arc::new(Owner { scope, locations, _root: root });
-        let (store_scope, observers) = (services.child("store"), services.child("observers"));
-        let state_dir = state_dir.map(std::path::absolute).transpose();
-        let state_dir =
-            state_dir.map_err(|error| Error::invalid(format!("bad state directory: {error}")))?;
-        let (id, files) = (HostId::random(), JobFiles::new(state_dir.as_deref()));
-        let (sessions, locations) = Default::default();
-        let shared = Arc::new(Shared {
-            id,
+        let store_scope = services.child("store");
+        let env = Arc::new(Env {
+            id: HostId::random(),
             store,
-            files,
+            files: JobFiles::new(state_dir.as_deref()),
             clock,
             limits,
             deadlines,
+            observers: services.child("observers"),
             services,
-            observers,
-            sessions,
-            retention,
-            locations,
+            sessions: Default::default(),
         });
+        let locations = Locations::new(env.clone(), locations);
+        let owner = Arc::new(Owner { scope, locations, retention: retention.clone(), _root: root });
 
-        let (leaving, pruning) = (shared.clone(), shared.clone());
+        let leaving = env.clone();
         store_scope.defer(async move |_| {
             leaving.files.remove_temporary();
             leaving.store.leave(&leaving.id).await
         })?;
-        shared.store.join(&shared.id).await.map_err(Error::store)?;
+        env.store.join(&env.id).await.map_err(Error::store)?;
+        let pruning = env.clone();
         store_scope.fork("retention", async move |_| -> anyhow::Result<()> {
             loop {
-                if let Err(error) = pruning.prune().await
+                if let Err(error) = prune(&pruning, &retention).await
                     && !pruning.services.is_closing()
                 {
                     tracing::warn!("old history was not dropped: {error}");
@@ -283,6 +235,6 @@ impl HostBuilder {
                 tokio::time::sleep(PRUNE_EVERY).await;
             }
         });
-        Ok(Host { shared, owner })
+        Ok(Host { env, owner })
     }
 }

@@ -130,7 +130,7 @@ fn session(session: &Session) -> SessionSnapshot {
         parent: session.parent().cloned(),
         in_turn: session.is_in_turn(),
         closing: session.is_closing(),
-        unread_notices: session.state().read(|state| state.inbox.jobs().len()),
+        unread_notices: session.state().read(|state| state.unread_notices()),
         hold: session.hold(),
         jobs: jobs.iter().map(Job::status).collect(),
         processes: jobs.iter().filter_map(processes).collect(),

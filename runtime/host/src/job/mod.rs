@@ -1,11 +1,10 @@
-//! Background work under a session.
+//! Floor 5: a job, and the traits through which the host drives outside work.
 
-mod files;
+mod control;
 mod future;
-mod observer;
 mod output;
-pub(crate) mod recovery;
 mod spec;
+mod verdict;
 mod work;
 
 use std::sync::Arc;
@@ -15,13 +14,14 @@ use std::time::Duration;
 use scopetree::Scope;
 use tokio::time::Instant;
 
-pub(crate) use self::files::JobFiles;
+pub use self::control::Control;
 pub(crate) use self::future::FutureWork;
-pub(crate) use self::observer::Observer;
 use self::output::TextOutput;
 pub use self::output::{Chunk, Output};
 pub use self::spec::JobSpec;
-pub use self::work::{Ending, JobContext, ProcessInfo, Progress, Recovered, Runner, Work};
+pub(crate) use self::verdict::{Stop, Verdict};
+pub(crate) use self::work::HOST_DIED;
+pub use self::work::{Ending, ProcessInfo, Progress, Work};
 use crate::base::{Error, JobId, Monitor, SessionId, millis};
 use crate::data::{JobKind, JobState, JobStatus, Notice, StopOutcome, StopReport};
 use crate::store::JobRecord;
@@ -34,13 +34,14 @@ struct Inner {
     id: JobId,
     /// When this host began to observe it, and how old it was then.
     observed: (Instant, u64),
-    state: Monitor<State>,
+    state: Monitor<Changing>,
     read_cursor: AtomicU64,
     /// Calls and deliveries that may yet carry the ending. While there is one, no notice is sent.
     watchers: AtomicUsize,
 }
 
-struct State {
+/// The part of a job that changes.
+struct Changing {
     /// Shows an ending only once that is stored.
     record: JobRecord,
     verdict: Verdict,
@@ -52,35 +53,6 @@ struct State {
     scope: Option<Scope>,
     /// How long a stop may take after its grace.
     stop_deadline: Duration,
-}
-
-/// The one atomic transition: whichever leaves `Open` first decides the job's state.
-#[derive(Debug, Clone)]
-enum Verdict {
-    Open,
-    Natural,
-    Stop(Stop),
-    /// The host lets go of a detached job.
-    Leave,
-}
-
-#[derive(Debug, Clone)]
-pub(crate) struct Stop {
-    pub(crate) state: JobState,
-    pub(crate) grace: Duration,
-    pub(crate) reason: Option<&'static str>,
-    /// Whether the notice should start a turn. Not if the user has just asked for quiet.
-    pub(crate) wakes: bool,
-}
-
-impl Stop {
-    pub(crate) fn announced(grace: Duration, reason: Option<&'static str>) -> Self {
-        Self { state: JobState::Stopped, grace, reason, wakes: true }
-    }
-
-    pub(crate) fn quiet(grace: Duration, reason: &'static str) -> Self {
-        Self { wakes: false, ..Self::announced(grace, Some(reason)) }
-    }
 }
 
 impl Job {
@@ -104,7 +76,7 @@ impl Job {
         Self(Arc::new(Inner {
             id: record.status.job.clone(),
             observed: (Instant::now(), now_ms.saturating_sub(record.started_ms)),
-            state: Monitor::new(State {
+            state: Monitor::new(Changing {
                 record,
                 verdict,
                 work: None,
@@ -188,7 +160,7 @@ impl Job {
     /// A job that has ended keeps its state, and what it left behind is stopped. The stop of a
     /// running job goes on if this future is dropped. A later stop can shorten its grace.
     pub async fn stop(&self, grace: Duration) -> StopReport {
-        let asked = self.request_stop(Stop::announced(grace, None));
+        let asked = self.request_stop(Stop::new(grace, None));
         self.0.state.until(|state| !state.observed).await;
         let (work, scope, limit) = self.0.state.read(|state| {
             (state.work.clone(), state.scope.clone(), grace.saturating_add(state.stop_deadline))
@@ -205,10 +177,12 @@ impl Job {
             _ => vec![format!("{}, which this host does not observe", self.id())],
         };
         let status = self.status();
-        let outcome = match () {
-            () if !survivors.is_empty() => StopOutcome::Incomplete,
-            () if asked => StopOutcome::Stopped,
-            () => StopOutcome::AlreadyEnded,
+        let outcome = if !survivors.is_empty() {
+            StopOutcome::Incomplete
+        } else if asked {
+            StopOutcome::Stopped
+        } else {
+            StopOutcome::AlreadyEnded
         };
         StopReport { status, outcome, survivors }
     }
@@ -219,30 +193,6 @@ impl Job {
             Some(work) => work.write(text, eof).await,
             None => Err(Error::invalid(format!("job {} is not running here", self.id())).into()),
         }
-    }
-
-    /// Records the intent, and says whether that decided the job's state.
-    pub(crate) fn request_stop(&self, stop: Stop) -> bool {
-        self.decide(Verdict::Stop(stop))
-    }
-
-    /// Stops the job for its session's sake, which for a detached job means letting go.
-    pub(crate) fn stop_or_leave(&self, stop: Stop) {
-        self.decide(if self.is_detached() { Verdict::Leave } else { Verdict::Stop(stop) });
-    }
-
-    fn decide(&self, verdict: Verdict) -> bool {
-        self.0.state.update(|state| {
-            let open = matches!(state.verdict, Verdict::Open);
-            if open {
-                state.verdict = verdict;
-            } else if let (Verdict::Stop(first), Verdict::Stop(later)) =
-                (&mut state.verdict, verdict)
-            {
-                first.grace = first.grace.min(later.grace);
-            }
-            open
-        })
     }
 
     pub(crate) fn record(&self) -> JobRecord {
@@ -274,20 +224,20 @@ impl Job {
         self.0.state.read(|state| state.record.status.detached)
     }
 
-    /// Does nothing once the job's state is decided, so that the notice and the list agree.
-    pub(crate) fn make_service(&self) {
-        self.0.state.update(|state| {
-            if matches!(state.verdict, Verdict::Open) {
-                state.record.status.kind = JobKind::Service;
-            }
-        });
+    /// Holds its notice back until [`unwatch`](Self::unwatch).
+    pub(crate) fn watch(&self) {
+        self.0.watchers.fetch_add(1, Ordering::SeqCst);
     }
 
-    pub(crate) fn watchers(&self) -> &AtomicUsize {
-        &self.0.watchers
+    pub(crate) fn unwatch(&self) {
+        self.0.watchers.fetch_sub(1, Ordering::SeqCst);
     }
 
-    fn age_ms(&self) -> u64 {
+    pub(crate) fn is_watched(&self) -> bool {
+        self.0.watchers.load(Ordering::SeqCst) > 0
+    }
+
+    pub(crate) fn age_ms(&self) -> u64 {
         let (since, age_then) = self.0.observed;
         age_then.saturating_add(millis(since.elapsed()))
     }

@@ -5,7 +5,6 @@ use serde_json::Value;
 
 use crate::base::{JobId, SessionId, millis, shorten};
 use crate::data::{JobKind, JobState, JobStatus};
-use crate::plugin::Activation;
 use crate::store::JobRecord;
 
 /// How a job is run. By default it is a background task that outlives any rebuild.
@@ -20,7 +19,8 @@ pub struct JobSpec {
     recoverable: bool,
     pub(crate) runner_state: Value,
     pub(crate) foreground: bool,
-    pub(crate) activation: Option<Scope>,
+    /// The scope of the plugin that it is to be stopped with.
+    pub(crate) stop_with: Option<Scope>,
 }
 
 impl JobSpec {
@@ -35,7 +35,7 @@ impl JobSpec {
             recoverable: false,
             runner_state: Value::Null,
             foreground: false,
-            activation: None,
+            stop_with: None,
         }
     }
 
@@ -54,12 +54,6 @@ impl JobSpec {
     /// Stops it if the tool call that starts it is cancelled, unless it is detached.
     pub fn foreground(mut self) -> Self {
         self.foreground = true;
-        self
-    }
-
-    /// Stops it before `plugin`'s resources are released. Its end is still announced.
-    pub fn stop_with(mut self, plugin: &Activation) -> Self {
-        self.activation = Some(plugin.scope().clone());
         self
     }
 

@@ -1,16 +1,14 @@
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use scopetree::Scope;
 use serde::{Deserialize, Serialize};
 
 use super::Output;
-use crate::base::{Error, ErrorCode, JobId};
+use crate::base::{Error, ErrorCode};
 use crate::data::JobState;
-use crate::session::Session;
-use crate::store::JobRecord;
+
+pub(crate) const HOST_DIED: &str = "its host died while it ran; it was not run again";
 
 /// A running job that needs more than a future: a process, or work on another machine.
 ///
@@ -152,80 +150,5 @@ impl Ending {
     pub fn duration(mut self, duration: Duration) -> Self {
         self.duration = Some(duration);
         self
-    }
-}
-
-/// What a job is launched or recovered with.
-#[derive(Debug, Clone)]
-pub struct JobContext {
-    pub(crate) id: JobId,
-    pub(crate) scope: Scope,
-    pub(crate) session: Session,
-}
-
-impl JobContext {
-    /// The job's id, which is already stored.
-    pub fn id(&self) -> &JobId {
-        &self.id
-    }
-
-    /// The scope that owns the job's resources.
-    ///
-    /// It also closes when the host lets go of a detached job, which must then keep running.
-    pub fn scope(&self) -> &Scope {
-        &self.scope
-    }
-
-    /// The session that the job belongs to.
-    pub fn session(&self) -> &Session {
-        &self.session
-    }
-
-    /// Creates the job's private directory, or finds it again. Retention deletes it.
-    pub fn dir(&self) -> std::io::Result<PathBuf> {
-        self.session.host().files.create(&self.id)
-    }
-}
-
-/// Knows one kind of job again from its record: after a restart, or once it has left memory.
-///
-/// A plugin registers it with [`Activation::runner`](crate::Activation::runner), and a job names
-/// it with [`JobSpec::runner`](crate::JobSpec::runner).
-#[async_trait]
-pub trait Runner: Send + Sync + 'static {
-    /// Opens the output of a job that has ended, or that runs under another host.
-    ///
-    /// `dir` is the job's directory. With `None` or an error, the stored tail is used.
-    async fn output(
-        &self,
-        _record: &JobRecord,
-        _dir: &Path,
-    ) -> anyhow::Result<Option<Arc<dyn Output>>> {
-        Ok(None)
-    }
-
-    /// Finds a detached or [recoverable](crate::JobSpec::recoverable) job whose host has gone.
-    ///
-    /// The host may have died before launching it. An error makes the job `lost`.
-    async fn recover(&self, _record: &JobRecord, _job: JobContext) -> anyhow::Result<Recovered> {
-        Ok(Recovered::Ended(Ending::lost(super::recovery::HOST_DIED)))
-    }
-}
-
-/// What [`Runner::recover`] found.
-#[non_exhaustive]
-pub enum Recovered {
-    /// The job still runs, and is observed again.
-    Running(Arc<dyn Work>),
-    /// It has ended. Without a text, the notice quotes the tail of [`Runner::output`].
-    Ended(Ending),
-}
-
-impl std::fmt::Debug for Recovered {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        match self {
-            Self::Running(_) => f.write_str("Running"),
-            Self::Ended(ending) => f.debug_tuple("Ended").field(ending).finish(),
-        }
     }
 }

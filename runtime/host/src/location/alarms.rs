@@ -13,8 +13,8 @@ impl Location {
         let location = self.clone();
         self.0.sessions_scope.fork("resume for wakes", async move |_| -> anyhow::Result<()> {
             loop {
-                let host = location.host();
-                let due = host.store.due_wakes(location.cwd(), host.clock.now_ms()).await;
+                let env = location.env();
+                let due = env.store.due_wakes(location.cwd(), env.clock.now_ms()).await;
                 for wake in due
                     .unwrap_or_default()
                     .iter()
@@ -33,7 +33,7 @@ impl Location {
         // Locked first, so that a fiber whose wake is already due finds itself listed.
         let mut alarms = self.0.alarms.lock();
         let fiber = self.0.sessions_scope.fork(format!("wake {id}"), async move |_| {
-            location.host().clock.sleep_until(due_ms).await;
+            location.env().clock.sleep_until(due_ms).await;
             // Taken out first, or resuming would interrupt this very fiber.
             location.0.alarms.lock().remove(&id);
             location.resume_for_wake(&id, &options).await;

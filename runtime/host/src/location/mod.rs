@@ -1,32 +1,35 @@
+//! Floor 8: one working directory's plugins and sessions.
+
 mod alarms;
+mod open;
 mod stored;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 use scopetree::{CloseError, Fiber, Scope, ScopeOptions};
 
+pub(crate) use self::open::Locations;
 use crate::base::{Error, ErrorCode, SessionId};
 use crate::data::{Event, Offer, PluginInfo, Rebuild, ToolSpec};
-use crate::host::Shared;
-use crate::job::Runner;
+use crate::env::Env;
 use crate::plugin::{Lease, PluginEntry, Plugins, Registry};
-use crate::session::{Origin, Session, SessionOptions};
+use crate::session::{Origin, Runner, Session, SessionOptions};
 
 /// One working directory's plugins and sessions. Nothing that happens in one touches another.
 #[derive(Clone)]
 pub struct Location(Arc<Inner>);
 
 struct Inner {
-    host: Arc<Shared>,
+    env: Arc<Env>,
     cwd: PathBuf,
     scope: Scope,
     /// Closes before the plugins do.
     sessions_scope: Scope,
     plugins: Plugins,
-    sessions: Mutex<HashMap<SessionId, Session>>,
+    sessions: Mutex<BTreeMap<SessionId, Session>>,
     /// Held while a session is resumed, so that nobody gets it half recovered.
     resuming: Mutex<HashMap<SessionId, Arc<tokio::sync::Mutex<()>>>>,
     /// The fibers that will bring reaped sessions back.
@@ -34,21 +37,21 @@ struct Inner {
 }
 
 impl Location {
-    pub(crate) fn new(host: Arc<Shared>, parent: &Scope, cwd: PathBuf) -> Result<Self, Error> {
+    fn new(env: Arc<Env>, all: Arc<Locations>, cwd: PathBuf) -> Result<Self, Error> {
         let parallel = || ScopeOptions::new().parallel();
-        let scope = parent.child(format!("location {}", cwd.display()));
+        let scope = all.scope().child(format!("location {}", cwd.display()));
         let (plugins, rebuilds) = Plugins::new(scope.child_with("plugins", parallel()));
         let (hand_over, handed) = tokio::sync::oneshot::channel::<Self>();
         scope.defer(async move |_| {
             let Ok(location) = handed.await else { return Ok(()) };
-            location.host().forget_location(&location);
+            all.forget(location.cwd());
             location.0.plugins.shut_down(&location).await
         })?;
         let rebuilder = scope.child("rebuilds");
         let sessions_scope = scope.child_with("sessions", parallel());
         let (sessions, resuming, alarms) = Default::default();
         let location = Self(Arc::new(Inner {
-            host,
+            env,
             cwd,
             scope,
             sessions_scope,
@@ -118,17 +121,17 @@ impl Location {
         if let Some(session) = self.session(id).filter(|session| !session.is_closing()) {
             return Ok(session);
         }
-        let host = self.host();
-        if let Some(record) = host.retry_briefly(|| host.store.session(id)).await?
+        let env = self.env();
+        if let Some(record) = env.retry_briefly(|| env.store.session(id)).await?
             && record.cwd != self.cwd()
         {
             let (theirs, ours) = (record.cwd.display(), self.cwd().display());
             return Err(Error::invalid(format!("session {id} belongs to {theirs}, not to {ours}")));
         }
         // It is closing: here, or with the location that this one has replaced.
-        let closing = host.sessions.lock().get(id).cloned().filter(|_| !self.is_closing());
+        let closing = env.sessions.lock().get(id).cloned().filter(|_| !self.is_closing());
         if let Some(scope) = closing
-            && tokio::time::timeout(host.deadlines.close, scope.closed()).await.is_err()
+            && tokio::time::timeout(env.deadlines.close, scope.closed()).await.is_err()
         {
             return Err(Error::new(ErrorCode::Busy, format!("session {id} is still closing")));
         }
@@ -156,11 +159,11 @@ impl Location {
 
     /// Closes its sessions and then its plugins. See [`Session::close`].
     pub async fn close(&self) -> Result<(), CloseError> {
-        self.0.scope.close_within(self.host().deadlines.close).await
+        self.0.scope.close_within(self.env().deadlines.close).await
     }
 
-    pub(crate) fn host(&self) -> &Shared {
-        &self.0.host
+    pub(crate) fn env(&self) -> &Arc<Env> {
+        &self.0.env
     }
 
     pub(crate) fn is_closing(&self) -> bool {
@@ -180,8 +183,8 @@ impl Location {
     }
 
     pub(crate) fn register(&self, session: &Session, scope: &Scope) -> Result<(), Error> {
-        let mut in_host = self.host().sessions.lock();
-        let (mut sessions, limit) = (self.0.sessions.lock(), self.host().limits.sessions);
+        let mut in_host = self.env().sessions.lock();
+        let (mut sessions, limit) = (self.0.sessions.lock(), self.env().limits.sessions);
         if in_host.contains_key(session.id()) {
             return Err(Error::new(
                 ErrorCode::Busy,
@@ -198,14 +201,14 @@ impl Location {
 
     pub(crate) fn unregister(&self, id: &SessionId) {
         let _session = self.0.sessions.lock().remove(id);
-        self.host().sessions.lock().remove(id);
+        self.env().sessions.lock().remove(id);
     }
 
     pub(crate) fn broadcast(&self, event: &Event) {
         self.sessions()
             .iter()
             .filter(|session| session.parent().is_none())
-            .for_each(|session| session.mention(event));
+            .for_each(|session| session.state().update(|state| state.emit_if_followed(event)));
     }
 }
 

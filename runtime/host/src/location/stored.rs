@@ -17,10 +17,10 @@ impl Location {
     /// Their notices wait for their sessions to be resumed. Returns the detached jobs that still run.
     pub async fn settle_abandoned_jobs(&self) -> Result<Vec<JobStatus>, Error> {
         let mut alive = Vec::new();
-        let (host, running) = (self.host(), JobQuery::new(JobFilter::Running));
-        let jobs = host.retry_briefly(|| host.store.jobs(&running)).await?;
+        let (env, running) = (self.env(), JobQuery::new(JobFilter::Running));
+        let jobs = env.retry_briefly(|| env.store.jobs(&running)).await?;
         for id in jobs.into_iter().map(|job| job.session).collect::<HashSet<_>>() {
-            let record = host.retry_briefly(|| host.store.session(&id)).await?;
+            let record = env.retry_briefly(|| env.store.session(&id)).await?;
             if record.is_some_and(|record| record.owner.is_none() && record.cwd == self.cwd()) {
                 alive.extend(self.settle(id).await?);
             }
@@ -30,10 +30,10 @@ impl Location {
 
     /// Any session's job: the live one if it runs here, or else as it is stored, to be read only.
     pub async fn job(&self, id: &str) -> Result<Job, Error> {
-        let (host, key) = (self.host(), id.trim().into());
+        let (env, key) = (self.env(), id.trim().into());
         let unknown =
             || Error::new(ErrorCode::UnknownJob, format!("there is no job {:?}", shorten(id, 64)));
-        let record = host.retry_briefly(|| host.store.job(&key)).await?.ok_or_else(unknown)?;
+        let record = env.retry_briefly(|| env.store.job(&key)).await?.ok_or_else(unknown)?;
         match self.session(&record.session) {
             Some(session) => session.job(id).await,
             None => Ok(self.stored_job(record).await),
@@ -63,13 +63,13 @@ impl Location {
 
     pub(crate) async fn stored_job(&self, record: JobRecord) -> Job {
         let output = self.stored_output(&record).await;
-        Job::stored(record, self.host().clock.now_ms(), output)
+        Job::stored(record, self.env().clock.now_ms(), output)
     }
 
     pub(crate) async fn stored_output(&self, record: &JobRecord) -> Option<Arc<dyn Output>> {
         let runner = self.runner(record.runner.as_deref()?).await?;
-        let dir = self.host().files.path(&record.status.job)?;
+        let dir = self.env().files.path(&record.status.job)?;
         let open = async |_| runner.output(record, &dir).await;
-        self.0.sessions_scope.timeout(self.host().deadlines.hook, open).await.ok()?
+        self.0.sessions_scope.timeout(self.env().deadlines.hook, open).await.ok()?
     }
 }

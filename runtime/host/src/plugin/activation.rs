@@ -8,8 +8,9 @@ use super::dispose::dispose;
 use super::{Hook, Registry};
 use crate::base::{Error, ErrorCode};
 use crate::data::{Decision, ToolResult, ToolUse};
-use crate::job::Runner;
+use crate::job::JobSpec;
 use crate::location::Location;
+use crate::session::Runner;
 use crate::tool::{Tool, ToolCall};
 
 /// One run of a plugin: where it registers things, and the scope that they end with.
@@ -178,5 +179,13 @@ impl Activation {
 impl std::fmt::Debug for Activation {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_tuple("Activation").field(&self.0.scope.path()).finish()
+    }
+}
+
+impl JobSpec {
+    /// Stops it before `plugin`'s resources are released. Its end is still announced.
+    pub fn stop_with(mut self, plugin: &Activation) -> Self {
+        self.stop_with = Some(plugin.scope().clone());
+        self
     }
 }

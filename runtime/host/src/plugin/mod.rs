@@ -1,4 +1,4 @@
-//! Plugins, and how a location's list of them is rebuilt.
+//! Floor 8: plugins, and how a location's list of them is rebuilt.
 
 mod activation;
 mod dispose;

@@ -137,7 +137,7 @@ impl Plugins {
     }
 
     async fn close_from(&self, location: &Location, keep: usize, report: &mut Rebuild) {
-        self.gate.shut(location.host().deadlines.calls).await;
+        self.gate.shut(location.env().deadlines.calls).await;
         loop {
             let Some(slot) = ({
                 let mut slots = self.slots.lock();
@@ -159,7 +159,7 @@ impl Plugins {
         report: &mut Rebuild,
     ) {
         *self.in_transit.lock() = Some((entry.clone(), scope.clone()));
-        if let Err(error) = scope.close_within(location.host().deadlines.teardown).await {
+        if let Err(error) = scope.close_within(location.env().deadlines.teardown).await {
             report.add_problem(&entry, format!("its teardown went wrong: {error}"));
         }
         *self.in_transit.lock() = None;
@@ -194,7 +194,7 @@ impl Plugins {
         slot: &mut Slot,
         entry: &PluginEntry,
     ) -> Result<(), String> {
-        let deadlines = &location.host().deadlines;
+        let deadlines = &location.env().deadlines;
         slot.activations += 1;
         let scope = self.scope.child(format!("{}@{}", entry.id, slot.activations));
         *self.in_transit.lock() = Some((entry.clone(), scope.clone()));

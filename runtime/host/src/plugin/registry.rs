@@ -11,7 +11,7 @@ use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::dispose::dispose;
 use crate::data::{Decision, ToolResult, ToolSpec, ToolUse};
-use crate::job::Runner;
+use crate::session::Runner;
 use crate::tool::{Tool, ToolCall};
 
 type BeforeFn =

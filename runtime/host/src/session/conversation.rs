@@ -1,16 +1,52 @@
-//! Appending to the stored conversation. Each append is one transaction with whatever it
-//! acknowledges, and runs to its end although the turn is interrupted.
+//! Asking a session, following its answer, and interrupting it.
 
-use scopetree::Scope;
-
-use super::inbox::Scheduled;
-use super::{Receipt, Session};
-use crate::base::Error;
-use crate::data::{Event, Message};
-use crate::query::Signal;
-use crate::store::Write;
+use super::Session;
+use crate::base::{Error, ErrorCode, JobId};
+use crate::data::{HoldInfo, Message, QueryOptions};
+use crate::driver::{Events, Query};
+use crate::state::{Cursor, State};
 
 impl Session {
+    /// Asks one question, and holds the answer until no task is live and no turn is owed.
+    ///
+    /// An empty prompt carries on with whatever a resumed session still owes. While another query
+    /// runs this is refused as [`Busy`](ErrorCode::Busy).
+    pub async fn query(&self, prompt: impl Into<String>) -> Result<Query, Error> {
+        self.query_with(prompt, QueryOptions::new()).await
+    }
+
+    /// [`query`](Self::query) with a ceiling or a drain grace of your own.
+    pub async fn query_with(
+        &self,
+        prompt: impl Into<String>,
+        options: QueryOptions,
+    ) -> Result<Query, Error> {
+        Query::begin(self.core(), prompt.into(), options).await
+    }
+
+    /// What holds the running query's answer, if one is held.
+    pub fn hold(&self) -> Option<HoldInfo> {
+        self.state().read(State::hold_info)
+    }
+
+    /// Queues a prompt. It starts a turn, or reaches a running one at its next step.
+    ///
+    /// The prompt is stored when the turn takes it. Follow the answer with [`events`](Self::events).
+    pub fn send(&self, prompt: impl Into<String>) -> Result<(), Error> {
+        let prompt = prompt.into();
+        self.state().update(|state| state.send(prompt))
+    }
+
+    /// Replays the events after `cursor`, and then follows new ones.
+    pub fn events(&self, cursor: Cursor) -> Events {
+        Events::new(self.core(), cursor)
+    }
+
+    /// The cursor after the latest event.
+    pub fn cursor(&self) -> Cursor {
+        self.state().read(State::cursor)
+    }
+
     /// The stored conversation.
     pub async fn messages(&self) -> Result<Vec<Message>, Error> {
         self.last_messages(usize::MAX).await
@@ -18,128 +54,31 @@ impl Session {
 
     /// The last `count` messages of the stored conversation.
     pub async fn last_messages(&self, count: usize) -> Result<Vec<Message>, Error> {
-        let from = self.0.length.lock().await.saturating_sub(count as u64);
-        self.host().retry_briefly(|| self.host().store.messages(self.id(), from)).await
+        self.core().last_messages(count).await
     }
 
-    /// Appends `message`. A tool's result acknowledges the endings in `receipt`.
-    pub(crate) async fn record(
-        &self,
-        scope: &Scope,
-        mut message: Message,
-        receipt: Option<Receipt>,
-    ) -> Result<Message, Error> {
-        let session = self.clone();
-        let recorded = scope.uninterruptible(async move {
-            let mut length = session.0.length.lock().await;
-            if let (Message::ToolResult { ended, .. }, Some(receipt)) = (&mut message, &receipt) {
-                *ended = receipt.unheard();
-            }
-            session.append(&mut length, &message, Vec::new()).await?;
-            session.state().update(|state| state.inbox.remove_notices(message.ended_jobs()));
-            drop(receipt);
-            Ok(message)
-        });
-        Ok(recorded.await?)
-    }
-
-    /// Moves the inbox into one user message, if it has anything to say.
-    pub(crate) async fn record_input(&self, scope: &Scope) -> Result<Option<Message>, Error> {
-        let session = self.clone();
-        Ok(scope.uninterruptible(async move { Ok(session.move_inbox().await?) }).await?)
-    }
-
-    async fn move_inbox(&self) -> Result<Option<Message>, Error> {
-        let mut length = self.0.length.lock().await;
-        let limit = self.host().limits.messages;
-        if *length >= limit as u64 {
-            return Err(Error::limit("messages in a conversation", limit, "start a new session"));
+    /// Ends the running turn and waits until it has. Background jobs go on.
+    ///
+    /// A running query ends as `interrupted`, with the tasks that it no longer waits for as
+    /// `abandoned`. Prompts and notices that are still queued start the next turn.
+    pub async fn interrupt(&self) {
+        let Some((connection, control)) = self.state().update(State::interrupt) else { return };
+        let limit = self.env().deadlines.stop;
+        if let Some(control) = control
+            && connection.timeout(limit, async |_| control.interrupt().await).await.is_ok()
+        {
+            return;
         }
-        let taken = self.state().update(|state| {
-            let due = state.inbox.wakes.iter().filter(|scheduled| scheduled.due);
-            let wakes: Vec<_> = due.map(|scheduled| scheduled.wake.clone()).collect();
-            state
-                .gives_input()
-                .then(|| (state.inbox.prompts.clone(), state.inbox.reserve_notices(self), wakes))
-        });
-        let Some((prompts, receipt, wakes)) = taken else { return Ok(None) };
-        let notices = receipt.notices();
-        let parts: Vec<_> = (notices.iter().map(|notice| notice.render()))
-            .chain(
-                wakes.iter().map(|wake| format!("[Scheduled wake {}]\n{}", wake.id, wake.prompt)),
-            )
-            .chain(
-                prompts
-                    .iter()
-                    .map(|prompt| prompt.text.clone())
-                    .filter(|text| !text.trim().is_empty()),
-            )
-            .collect();
-        let ended = notices.iter().map(|notice| notice.status.job.clone()).collect();
-        let message = Message::User { text: parts.join("\n\n"), ended };
-
-        let now_ms = self.host().clock.now_ms();
-        let next: Vec<_> = wakes.iter().filter_map(|wake| wake.after_firing(now_ms)).collect();
-        if !parts.is_empty() {
-            let fired = wakes.iter().map(|wake| Write::RemoveWake(wake.id.clone()));
-            self.append(
-                &mut length,
-                &message,
-                fired.chain(next.iter().cloned().map(Write::PutWake)).collect(),
-            )
-            .await?;
-        }
-        self.state().update(|state| {
-            state.inbox.remove_notices(message.ended_jobs());
-            state
-                .inbox
-                .prompts
-                .retain(|queued| prompts.iter().all(|taken| taken.number != queued.number));
-            state
-                .inbox
-                .wakes
-                .retain(|scheduled| wakes.iter().all(|wake| wake.id != scheduled.wake.id));
-            state.inbox.wakes.extend(next.into_iter().map(Scheduled::new));
-            state.inbox.deliveries += u64::from(!parts.is_empty() || !prompts.is_empty());
-            if !prompts.is_empty() || !wakes.is_empty() {
-                state.steps = 0;
-            }
-            if let Some(query) = &mut state.query {
-                query.prompt_taken |= prompts.iter().any(|prompt| prompt.of_query);
-            }
-            if !parts.is_empty() {
-                // The inbox is empty now, but the answer to it is still to come.
-                state.backend_idle = false;
-                state.signal(Signal::Owed);
-            }
-            for notice in notices {
-                state.emit(Event::Notice(notice.into()));
-            }
-            for wake in wakes {
-                state.emit(Event::Woken {
-                    session: wake.session,
-                    wake: wake.id,
-                    text: wake.prompt,
-                });
-            }
-        });
-        Ok((!parts.is_empty()).then_some(message))
+        let _ = connection.close_within(limit).await;
     }
 
-    async fn append(
-        &self,
-        length: &mut u64,
-        message: &Message,
-        mut writes: Vec<Write>,
-    ) -> Result<(), Error> {
-        writes.push(Write::Append {
-            session: self.id().clone(),
-            number: *length,
-            message: message.clone(),
-        });
-        writes.extend(message.ended_jobs().iter().cloned().map(Write::Acknowledge));
-        self.host().commit_surely(&writes).await?;
-        *length += 1;
-        Ok(())
+    /// Stops a task that the backend runs itself. A job is stopped with [`Job::stop`](crate::Job::stop).
+    pub async fn stop_backend_task(&self, task: &JobId) -> Result<(), Error> {
+        let Some(control) = self.state().read(|state| state.control_of(task)) else {
+            let message = format!("the backend has no task {task} to stop");
+            return Err(Error::new(ErrorCode::UnknownJob, message));
+        };
+        let stop = async |_| control.stop_task(task).await;
+        Ok(self.work_scope().timeout(self.env().deadlines.stop, stop).await?)
     }
 }

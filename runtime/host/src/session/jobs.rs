@@ -2,10 +2,12 @@
 
 use scopetree::Scope;
 
-use super::Session;
+use super::{JobContext, Session};
 use crate::base::{Error, ErrorCode, JobId, shorten};
-use crate::data::{Event, JobStatus};
-use crate::job::{Ending, FutureWork, Job, JobContext, JobSpec, Observer, Work};
+use crate::data::JobStatus;
+use crate::driver::Observer;
+use crate::job::{Ending, FutureWork, Job, JobSpec, Work};
+use crate::state::State;
 use crate::store::{JobFilter, JobQuery, Write};
 use crate::tool::ToolCall;
 
@@ -44,15 +46,13 @@ impl Session {
         if let Some(job) = self.state().read(|state| state.job(&id)) {
             return Ok(job);
         }
-        let record = self.host().retry_briefly(|| self.host().store.job(&id)).await?;
+        let record = self.env().retry_briefly(|| self.env().store.job(&id)).await?;
         let Some(record) = record.filter(|record| record.session == *self.id()) else {
             let message = format!("this session has no job {:?}", shorten(id.as_str(), 64));
             return Err(Error::new(ErrorCode::UnknownJob, message));
         };
         let job = self.location().stored_job(record).await;
-        let _evicted = self
-            .state()
-            .update(|state| state.remember(job.clone(), self.host().limits.recent_jobs));
+        let _evicted = self.state().update(|state| state.remember(job.clone()));
         Ok(job)
     }
 
@@ -60,7 +60,7 @@ impl Session {
     pub async fn jobs(&self) -> Result<Vec<JobStatus>, Error> {
         let query = JobQuery::new(JobFilter::All).session(self.id()).newest(LISTED_JOBS);
         let mut live = self.live_jobs();
-        let records = self.host().retry_briefly(|| self.host().store.jobs(&query)).await?;
+        let records = self.env().retry_briefly(|| self.env().store.jobs(&query)).await?;
         live.retain(|job| records.iter().all(|record| record.status.job != *job.id()));
         let older = live.iter().map(Job::status);
         let current = records.into_iter().map(|record| {
@@ -72,7 +72,7 @@ impl Session {
 
     /// The jobs that run, or have left something behind.
     pub fn live_jobs(&self) -> Vec<Job> {
-        self.state().read(|state| state.live.iter().chain(&state.lingering).cloned().collect())
+        self.state().read(State::live_jobs)
     }
 
     /// Turns a running task into a service, so that it holds no query. Another session's job is
@@ -81,14 +81,11 @@ impl Session {
         if job.session() != *self.id() {
             return;
         }
-        self.state().update(|state| {
-            job.make_service();
-            state.tasks_changed();
-        });
+        self.state().update(|state| state.make_service(job));
         let record = job.record();
         if !record.status.state.has_ended() {
             // Only a listing from elsewhere reads this before the ending replaces it.
-            let _ = self.host().store.commit(&[Write::PutJob(record.into())]).await;
+            let _ = self.env().store.commit(&[Write::PutJob(record.into())]).await;
         }
     }
 
@@ -120,84 +117,23 @@ impl Session {
         Fut: Future<Output = anyhow::Result<W>> + Send + 'static,
         W: Work,
     {
-        let (limits, now_ms) = (&self.host().limits, self.host().clock.now_ms());
+        let now_ms = self.env().clock.now_ms();
         let record = spec.record(self.id(), now_ms);
         if record.recoverable && record.runner.is_none() {
             return Err(Error::invalid("a detached or recoverable job needs a runner"));
         }
-        if record.status.detached && self.host().files.is_temporary() {
+        if record.status.detached && self.env().files.is_temporary() {
             let message = "a detached job needs a host with a state directory, or no later host could find it";
             return Err(Error::new(ErrorCode::Unsupported, message));
         }
         let job = Job::observed(record, now_ms);
-        self.state().update(|state| {
-            self.refuse_if_closing(state)?;
-            if state.is_halting() {
-                return Err(Error::new(
-                    ErrorCode::Closed,
-                    "the query is ending, so no job can start",
-                ));
-            }
-            let leftovers = state.lingering.iter().filter(|job| job.left_something()).count();
-            if state.live.len() + leftovers >= limits.running_jobs {
-                return Err(Error::limit(
-                    "running jobs",
-                    limits.running_jobs,
-                    "stop one or wait for one",
-                ));
-            }
-            if state.inbox.jobs().len() >= limits.unread_notices {
-                return Err(Error::limit(
-                    "unread notices",
-                    limits.unread_notices,
-                    "read some first",
-                ));
-            }
-            state.live.push(job.clone());
-            state.tasks_changed();
-            Ok(())
-        })?;
+        self.state().update(|state| state.admit_job(&job))?;
         if let Some(call) = call {
             call.watch(&job, false, spec.foreground);
         }
-        Observer::new(self, &job, spec.activation.as_ref()).launch(launch).await?;
+        let observer = Observer::new(self.core(), &job, spec.stop_with.as_ref());
+        let context = JobContext::new(self, &observer);
+        observer.launch(|| launch(context)).await?;
         Ok(job)
-    }
-
-    /// `publish` shows the stored ending on the job, in the same step (invariant 1 of `State`).
-    pub(crate) fn job_ended(&self, job: &Job, wakes: bool, publish: impl FnOnce()) {
-        let _evicted = self.state().update(|state| {
-            publish();
-            state.live.retain(|live| live.id() != job.id());
-            state.lingering.push(job.clone());
-            // A query that this task holds can only settle through another turn.
-            let awaited =
-                job.is_task() && state.query.as_ref().is_some_and(|query| !query.stopping);
-            state.inbox.add_notice(job.clone(), wakes || awaited);
-            state.log.push(Event::JobEnded(job.record().status.into()));
-            state.tasks_changed();
-            state.remember(job.clone(), self.host().limits.recent_jobs)
-        });
-    }
-
-    /// Nothing observes the job any more.
-    pub(crate) fn job_gone(&self, job: &Job) {
-        self.state().update(|state| {
-            state.lingering.retain(|other| other.id() != job.id());
-            if let Some(index) = state.live.iter().position(|live| live.id() == job.id()) {
-                state.live.remove(index);
-                state.tasks_changed();
-            }
-        });
-    }
-
-    /// A notice from before a resume waits for a turn, and starts none.
-    pub(crate) fn restore_notice(&self, job: Job) {
-        self.state().update(|state| state.inbox.add_notice(job, false));
-    }
-
-    pub(crate) fn restore_live(&self, job: &Job) -> Result<(), Error> {
-        self.state()
-            .update(|state| self.refuse_if_closing(state).map(|()| state.live.push(job.clone())))
     }
 }

@@ -14,15 +14,12 @@ use scopetree::{Scope, ScopeOptions};
 use serde_json::Value;
 use tokio::sync::Semaphore;
 
-use super::events::EventLog;
-use super::inbox::Scheduled;
-use super::{Inner, Session, SessionOptions, State};
+use super::{Inner, Session, SessionOptions, recovery};
 use crate::base::{Error, ErrorCode, Monitor, SessionId, shorten};
-use crate::data::Wake;
+use crate::driver::SessionCore;
 use crate::job::Stop;
-use crate::job::recovery;
 use crate::location::Location;
-use crate::query::Signal;
+use crate::state::{Setup, State, ToStop};
 use crate::store::{Claim, SessionRecord, Write};
 
 pub(crate) enum Origin {
@@ -52,7 +49,7 @@ impl Session {
             }
         }
         let session = Self::assemble(location, owner, &origin, options)?;
-        let mut unfinished = CloseOnDrop(Some(session.0.scope.clone()));
+        let mut unfinished = CloseOnDrop(Some(session.core().scope.clone()));
         if let Err(error) = session.load(&origin).await {
             let _ = session.close().await;
             return Err(error);
@@ -68,7 +65,7 @@ impl Session {
         origin: &Origin,
         options: SessionOptions,
     ) -> Result<Self, Error> {
-        let host = location.host();
+        let env = location.env();
         let (id, parent) = match origin {
             Origin::New => (SessionId::random(), None),
             Origin::Stored(id) | Origin::Inspected(id) => (id.clone(), None),
@@ -84,21 +81,32 @@ impl Session {
             Ok(())
         })?;
         let subagents =
-            || Arc::new(Semaphore::new(host.limits.subagents.min(Semaphore::MAX_PERMITS)));
-        let log = EventLog::new(host.clock.now_ms(), host.limits.replay_events);
-        let session = Self(Arc::new(Inner {
+            || Arc::new(Semaphore::new(env.limits.subagents.min(Semaphore::MAX_PERMITS)));
+        let setup = Setup {
+            session: id.clone(),
+            scope: scope.clone(),
+            limits: env.limits.clone(),
+            has_backend: options.backend.is_some(),
+            max_turns: options.max_turns,
+        };
+        let state = State::new(setup, options.paused, env.clock.now_ms());
+        let core = Arc::new(SessionCore {
             id,
+            env: env.clone(),
+            state: Arc::new(Monitor::new(state)),
+            scope: scope.clone(),
+            jobs_scope: scope.child_with("jobs", ScopeOptions::new().parallel()),
+            work_scope: scope.child("work"),
+            length: tokio::sync::Mutex::new(0),
+        });
+        let session = Self(Arc::new(Inner {
+            core,
             parent: parent.map(|parent| parent.id().clone()),
             depth: parent.map_or(0, |parent| parent.0.depth + 1),
             location: location.clone(),
-            jobs_scope: scope.child_with("jobs", ScopeOptions::new().parallel()),
-            work_scope: scope.child("work"),
             attached: OnceLock::new(),
-            scope: scope.clone(),
             subagents: parent.map_or_else(subagents, |parent| parent.0.subagents.clone()),
-            state: Monitor::new(State::new(options.paused, log)),
             options,
-            length: tokio::sync::Mutex::new(0),
             extensions: Mutex::default(),
         }));
         location.register(&session, &scope).inspect_err(|_| scope.request_close())?;
@@ -114,18 +122,18 @@ impl Session {
     }
 
     async fn load(&self, origin: &Origin) -> Result<(), Error> {
-        let (host, id) = (self.host(), self.id());
+        let (env, id) = (self.env(), self.id());
         if matches!(origin, Origin::New | Origin::Subagent { .. }) {
             let record = SessionRecord {
                 id: id.clone(),
                 cwd: self.cwd().to_owned(),
                 parent: self.parent().cloned(),
-                owner: Some(host.id.clone()),
-                used_ms: host.clock.now_ms(),
+                owner: Some(env.id.clone()),
+                used_ms: env.clock.now_ms(),
                 messages: 0,
                 backend_state: Value::Null,
             };
-            host.commit_or_refuse(&[Write::CreateSession(record)]).await?;
+            env.commit_or_refuse(&[Write::CreateSession(record)]).await?;
         }
         if matches!(origin, Origin::New) {
             return Ok(());
@@ -140,21 +148,22 @@ impl Session {
             }
             Claim::Unknown => return Err(Error::unknown_session(id)),
         };
-        *self.0.length.lock().await = record.messages;
-        let wakes = host.retry_briefly(|| host.store.wakes(id)).await?;
+        *self.core().length.lock().await = record.messages;
+        let wakes = env.retry_briefly(|| env.store.wakes(id)).await?;
         // An overdue wake is marked now, or a first query might end before the timer has run.
-        let now_ms = host.clock.now_ms();
-        let restore = |wake: Wake| Scheduled { due: wake.due_ms <= now_ms, ..Scheduled::new(wake) };
-        self.state().update(|state| state.inbox.wakes.extend(wakes.into_iter().map(restore)));
+        self.state().update(|state| {
+            state.wakes_stored(wakes);
+            state.mark_wakes_due(env.clock.now_ms());
+        });
         recovery::recover(self, matches!(origin, Origin::Inspected(_))).await
     }
 
     /// Waits a moment for another host, which may only be inspecting the session.
     async fn claim(&self, origin: &Origin) -> Result<Claim, Error> {
-        let host = self.host();
+        let env = self.env();
         let mut tries_left = if matches!(origin, Origin::Inspected(_)) { 0 } else { 10 };
         loop {
-            match host.retry_briefly(|| host.store.claim(self.id(), &host.id)).await? {
+            match env.retry_briefly(|| env.store.claim(self.id(), &env.id)).await? {
                 Claim::HeldBy(_) if tries_left > 0 => tries_left -= 1,
                 claim => return Ok(claim),
             }
@@ -169,7 +178,7 @@ impl Session {
             self.work_scope().fork("driver", async move |scope| {
                 crate::backend::drive(&driver, &scope, &*backend).await
             });
-            self.work_scope().fork("wakes", async move |_| timer.keep_time().await);
+            self.work_scope().fork("wakes", async move |_| timer.core().run_wake_timer().await);
         }
         if let Some(limit) = self.options().idle_limit {
             let session = self.clone();
@@ -181,69 +190,48 @@ impl Session {
     }
 
     async fn reap_when_idle(&self, limit: Duration) {
-        let has_backend = self.options().backend.is_some();
         loop {
-            let seen = self
-                .state()
-                .find(|state| state.is_idle(has_backend).then(|| state.activity()))
-                .await;
-            let undisturbed =
-                |state: &State| state.is_idle(has_backend) && state.activity() == seen;
-            let disturbed = self.state().until(|state| !undisturbed(state));
-            if tokio::time::timeout(limit, disturbed).await.is_ok() {
-                continue;
-            }
-            // Decided under the lock, so a prompt or a job is either seen here or refused.
-            if self.state().update(|state| {
-                state.reaped = !state.closing && undisturbed(state);
-                state.closing |= state.reaped;
-                state.closing
-            }) {
-                break;
+            let seen = self.state().find(State::idle_after).await;
+            let disturbed = self.state().until(|state| state.idle_after() != Some(seen));
+            if tokio::time::timeout(limit, disturbed).await.is_err()
+                && self.state().update(|state| state.reap(seen))
+            {
+                return self.core().scope.request_close();
             }
         }
-        self.0.scope.request_close();
     }
 
     async fn wind_down(&self) {
-        let (connection, jobs) = self.state().update(|state| {
-            state.closing = true;
-            state.signal(Signal::Interrupted);
-            (state.connection.clone(), state.live.clone())
-        });
+        let ToStop { connection, jobs } = self.state().update(State::begin_close);
         if let Some(connection) = &connection {
             connection.request_close();
         }
         for job in &jobs {
-            job.stop_or_leave(Stop::quiet(self.host().deadlines.grace, "its session was closed"));
+            job.stop_or_leave(Stop::without_turn(
+                self.env().deadlines.grace,
+                "its session was closed",
+            ));
         }
-        self.state().until(|state| state.live.is_empty()).await;
+        self.state().until(|state| !state.has_running_jobs()).await;
     }
 
     async fn release(&self) {
-        let host = self.host();
+        let env = self.env();
         let release = Write::ReleaseSession {
             session: self.id().clone(),
-            host: host.id.clone(),
-            now_ms: host.clock.now_ms(),
+            host: env.id.clone(),
+            now_ms: env.clock.now_ms(),
         };
-        if let Err(error) = host.commit_or_refuse(&[release]).await {
+        if let Err(error) = env.commit_or_refuse(&[release]).await {
             tracing::warn!(session = %self.id(), "the session stays claimed until this host closes: {error}");
         }
         // Only now are the wakes final: one may have been on its way to the store.
-        let comes_back = self.options().backend.is_some() && self.state().read(|s| s.reaped);
+        let comes_back = self.options().backend.is_some() && self.state().read(State::was_reaped);
         if comes_back && let Some(wake) = self.wakes().first() {
             self.location().resume_at(wake.due_ms, self);
         }
         self.location().unregister(self.id());
         let _extensions = std::mem::take(&mut *self.0.extensions.lock());
-        let _jobs = self.state().update(|state| {
-            // The query's fiber has gone with `work`; its terminal must not.
-            state.signal(Signal::Interrupted);
-            state.signal(Signal::Stopped);
-            state.log.ended = true;
-            // A job's output may hold this session, which would then never be freed.
-            (std::mem::take(&mut state.recent), state.inbox.take_jobs(), state.control.take())
-        });
+        let _held = self.state().update(State::finish_close);
     }
 }

@@ -8,15 +8,14 @@ use scopetree::Scope;
 use serde::{Deserialize, Serialize};
 use tokio::sync::OwnedSemaphorePermit;
 
-use super::{Origin, Session, SessionOptions};
+use super::{JobContext, Origin, Recovered, Runner, Session, SessionOptions};
 use crate::backend::Backend;
 use crate::base::{Error, ErrorCode, SessionId};
 use crate::data::{Ceiling, Event, QueryOptions};
-use crate::job::{Ending, FutureWork, Job, JobContext, JobSpec, Recovered, Runner};
-use crate::store::JobRecord;
+use crate::job::{Ending, FutureWork, Job, JobSpec};
+use crate::store::{JobRecord, SUBAGENT_RUNNER};
 use crate::tool::ToolCall;
 
-const RUNNER: &str = "scopetree.subagent";
 const RECOVERIES: u32 = 3;
 
 /// A question for a subagent.
@@ -63,16 +62,6 @@ struct Assignment {
     prompt: String,
 }
 
-impl JobRecord {
-    /// The subagent's own session, if this job is a subagent.
-    pub(crate) fn subagent_session(&self) -> Option<SessionId> {
-        if self.runner.as_deref() != Some(RUNNER) {
-            return None;
-        }
-        Some(Assignment::deserialize(&self.runner_state).ok()?.session)
-    }
-}
-
 impl Session {
     /// Starts a subagent as a job, whose text is the subagent's final answer.
     ///
@@ -94,7 +83,7 @@ impl Session {
         }
         let assignment = Assignment { session: SessionId::random(), prompt };
         let state = serde_json::json!(assignment);
-        job = job.runner(RUNNER);
+        job = job.runner(SUBAGENT_RUNNER);
         match backend {
             None => job = job.recoverable(state),
             // It cannot resume, but a crash must still lead to the jobs of its session.
@@ -106,7 +95,8 @@ impl Session {
 
     /// Only a session with a backend can resume a subagent.
     pub(crate) fn subagent_runner(&self, name: &str) -> Option<Arc<dyn Runner>> {
-        (name == RUNNER && self.options().backend.is_some()).then(|| Arc::new(SubagentRunner) as _)
+        (name == SUBAGENT_RUNNER && self.options().backend.is_some())
+            .then(|| Arc::new(SubagentRunner) as _)
     }
 
     fn reserve_subagent(
@@ -114,7 +104,7 @@ impl Session {
         backend: Option<Arc<dyn Backend>>,
         assignment: Assignment,
     ) -> Result<Subagent, Error> {
-        let limits = &self.host().limits;
+        let limits = &self.env().limits;
         let Some(backend) = backend.or(self.options().backend.clone()) else {
             return Err(Error::new(
                 ErrorCode::Unsupported,
@@ -165,7 +155,7 @@ impl Subagent {
             Ok(())
         })?;
 
-        let begun = *child.0.length.lock().await > 0;
+        let begun = *child.core().length.lock().await > 0;
         let prompt = if begun { "" } else { &self.assignment.prompt };
         let mut query =
             child.query_with(prompt, QueryOptions::new().ceiling(Ceiling::Unlimited)).await?;
@@ -173,7 +163,7 @@ impl Subagent {
             match event {
                 Event::Result(_) => break,
                 Event::Started { .. } | Event::Held { .. } | Event::Plugins(_) => {}
-                event => self.parent.emit(event).await,
+                event => self.parent.core().emit(event).await,
             }
         }
         let outcome = query.outcome().await;

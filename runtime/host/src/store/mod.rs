@@ -5,14 +5,13 @@
 
 mod memory;
 mod record;
-pub(crate) mod retry;
 
 use std::path::Path;
-use std::sync::Arc;
 
 use async_trait::async_trait;
 
 pub use self::memory::MemoryStore;
+pub(crate) use self::record::SUBAGENT_RUNNER;
 pub use self::record::{Claim, JobFilter, JobQuery, JobRecord, Retention, SessionRecord, Write};
 use crate::base::{HostId, JobId, SessionId};
 use crate::data::{Message, Wake};
@@ -71,5 +70,3 @@ impl std::fmt::Debug for dyn Store {
         f.write_str("Store")
     }
 }
-
-pub(crate) type SharedStore = Arc<dyn Store>;

@@ -7,6 +7,9 @@ use serde_json::Value;
 use crate::base::{HostId, JobId, SessionId, WakeId};
 use crate::data::{JobState, JobStatus, Message, Wake};
 
+/// The runner that a subagent's job names.
+pub(crate) const SUBAGENT_RUNNER: &str = "scopetree.subagent";
+
 /// A stored session. Times are in milliseconds since the Unix epoch.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -58,6 +61,12 @@ pub struct JobRecord {
 }
 
 impl JobRecord {
+    /// The subagent's own session, if this job is a subagent.
+    pub(crate) fn subagent_session(&self) -> Option<SessionId> {
+        let is_subagent = self.runner.as_deref() == Some(SUBAGENT_RUNNER);
+        self.runner_state["session"].as_str().filter(|_| is_subagent).map(SessionId::from)
+    }
+
     /// Whether it has ended and its session has not heard.
     pub fn is_unread(&self) -> bool {
         self.status.state.has_ended() && !self.acknowledged

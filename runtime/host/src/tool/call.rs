@@ -6,9 +6,10 @@ use serde_json::Value;
 
 use crate::base::Error;
 use crate::data::{JobStatus, ToolResult, ToolUse};
-use crate::job::{Job, JobContext, JobSpec, Stop, Work};
+use crate::driver::{Receipt, Watch};
+use crate::job::{Job, JobSpec, Stop, Work};
 use crate::plugin::Lease;
-use crate::session::{Receipt, Session, SubagentSpec, Watch};
+use crate::session::{JobContext, Session, SubagentSpec};
 
 /// One call of a tool, as its handler and the hooks see it.
 ///
@@ -129,7 +130,7 @@ impl ToolCall {
         };
         match open.watches.iter_mut().find(|watch| watch.job.id() == job.id()) {
             Some(watch) => watch.carried |= carries,
-            None => open.watches.push(Watch::new(self.session(), job, carries)),
+            None => open.watches.push(Watch::new(self.session().core(), job, carries)),
         }
         open.foreground.extend(foreground.then(|| job.clone()));
     }
@@ -151,15 +152,15 @@ impl ToolCall {
     pub(super) fn finish(&self, is_error: bool) -> Receipt {
         let mut watches = self.0.open.lock().take().unwrap_or_default().watches;
         watches.retain(|watch| watch.carried && !is_error);
-        Receipt::new(self.session(), watches)
+        Receipt::new(self.session().core(), watches)
     }
 
     /// Ends the call, unless `finish` has: nobody gets its result.
     pub(super) fn abandon(&self) {
         let Some(open) = self.0.open.lock().take() else { return };
-        let grace = self.session().host().deadlines.grace;
+        let grace = self.session().env().deadlines.grace;
         for job in open.foreground.iter().filter(|job| !job.is_detached()) {
-            job.request_stop(Stop::quiet(grace, "the call that started it was cancelled"));
+            job.request_stop(Stop::without_turn(grace, "the call that started it was cancelled"));
         }
     }
 }

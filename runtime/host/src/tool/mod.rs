@@ -1,4 +1,4 @@
-//! Tools, and the way of a call through hooks, approval and its handler.
+//! Floor 8: tools, and the way of a call through hooks, approval and its handler.
 
 mod call;
 mod pipeline;

@@ -9,8 +9,9 @@ use super::ToolCall;
 use super::reply::Step;
 use crate::base::{Error, ErrorCode, nearest, shorten};
 use crate::data::{Approval, ApprovalRequest, Checked, Decision, ToolResult, ToolUse, weight_of};
+use crate::driver::Receipt;
 use crate::plugin::Lease;
-use crate::session::{Receipt, Session};
+use crate::session::Session;
 
 /// Runs one call in a child of `parent`, and returns once that scope has closed.
 pub(crate) fn run<'a>(
@@ -20,21 +21,21 @@ pub(crate) fn run<'a>(
     caller: Option<&'a ToolCall>,
 ) -> BoxFuture<'a, (ToolResult, Receipt)> {
     async move {
-        let passage = Passage::open(session, parent, request, caller, false);
-        let scope = passage.call.scope();
+        let in_flight = CallInFlight::open(session, parent, request, caller, false);
+        let scope = in_flight.call.scope();
         // A refusal is the call's result, and no failure for whoever closes the scope.
-        let answer = async |_| Ok(passage.answer().await.unwrap_or_else(ToolResult::from));
+        let answer = async |_| Ok(in_flight.answer().await.unwrap_or_else(ToolResult::from));
         let result = scope.scoped("handler", answer).await;
         // On another thread the handler may see the interrupt before this future is dropped.
         if result.as_ref().is_err_and(scopetree::Cause::is_interrupted) {
-            passage.call.abandon();
+            in_flight.call.abandon();
         }
-        let result = passage.bounded(result.unwrap_or_else(|cause| Error::from(cause).into()));
-        passage.seen.lock().1 = Some(result.clone());
+        let result = in_flight.bounded(result.unwrap_or_else(|cause| Error::from(cause).into()));
+        in_flight.seen.lock().1 = Some(result.clone());
         if let Err(cause) = scope.close().await {
             tracing::warn!("the cleanup of a tool call failed: {cause}");
         }
-        let receipt = passage.call.finish(result.is_error);
+        let receipt = in_flight.call.finish(result.is_error);
         (result, receipt)
     }
     .boxed()
@@ -48,8 +49,8 @@ pub(crate) async fn check_foreign(
     ask: Option<String>,
 ) -> Result<Checked, Error> {
     let checked = parent.scoped("check", async |scope| {
-        let passage = Passage::new(session, scope, request, None, true);
-        let (_, request, approved) = passage.admit(ask).await?;
+        let in_flight = CallInFlight::new(session, scope, request, None, true);
+        let (_, request, approved) = in_flight.admit(ask).await?;
         Ok(Checked { input: request.input, approved })
     });
     Ok(checked.await?)
@@ -78,13 +79,13 @@ pub(crate) async fn report_foreign(
     request: ToolUse,
     result: ToolResult,
 ) {
-    let passage = Passage::open(session, parent, request, None, true);
-    passage.seen.lock().1 = Some(result);
-    let _ = passage.call.scope().close().await;
+    let in_flight = CallInFlight::open(session, parent, request, None, true);
+    in_flight.seen.lock().1 = Some(result);
+    let _ = in_flight.call.scope().close().await;
 }
 
 /// A call on its way. Dropping it cancels the call.
-struct Passage {
+struct CallInFlight {
     call: ToolCall,
     /// A nested call stays in its caller's generation.
     inherited: Option<Lease>,
@@ -92,7 +93,7 @@ struct Passage {
     seen: Arc<Mutex<(ToolUse, Option<ToolResult>)>>,
 }
 
-impl Passage {
+impl CallInFlight {
     fn new(
         session: &Session,
         scope: Scope,
@@ -115,9 +116,9 @@ impl Passage {
         foreign: bool,
     ) -> Self {
         let scope = parent.child(format!("call {}", shorten(&request.tool, 64)));
-        let passage = Self::new(session, scope.clone(), request, caller, foreign);
-        let (call, seen) = (passage.call.clone(), passage.seen.clone());
-        let inherited = passage.inherited.clone();
+        let in_flight = Self::new(session, scope.clone(), request, caller, foreign);
+        let (call, seen) = (in_flight.call.clone(), in_flight.seen.clone());
+        let inherited = in_flight.inherited.clone();
         let _ = scope.defer(async move |_| {
             let (request, result) = seen.lock().clone();
             let result = result.unwrap_or_else(|| {
@@ -126,7 +127,7 @@ impl Passage {
             after_hooks(&call, inherited, request, result).await;
             Ok(())
         });
-        passage
+        in_flight
     }
 
     fn session(&self) -> &Session {
@@ -209,7 +210,7 @@ impl Passage {
                 "the guard plugin {guard:?} is not active, so no tool can be called"
             )));
         }
-        let (deadline, mut ask) = (self.session().host().deadlines.hook, None);
+        let (deadline, mut ask) = (self.session().env().deadlines.hook, None);
         for hook in &lease.registry().before {
             let run = async |_| (hook.run)(self.call.clone(), request.clone()).await;
             let decision =
@@ -235,7 +236,7 @@ impl Passage {
     }
 
     fn bounded(&self, result: ToolResult) -> ToolResult {
-        let limit = self.session().host().limits.message_bytes;
+        let limit = self.session().env().limits.message_bytes;
         if weight_of(&result.output) > limit {
             return Error::limit("bytes in a tool's result", limit, "ask for less at a time")
                 .into();
@@ -244,7 +245,7 @@ impl Passage {
     }
 }
 
-impl Drop for Passage {
+impl Drop for CallInFlight {
     fn drop(&mut self) {
         self.call.abandon();
         self.call.scope().request_close();
@@ -264,7 +265,7 @@ async fn after_hooks(
             call.session().location().lease().await
         }
     };
-    let deadline = call.session().host().deadlines.hook;
+    let deadline = call.session().env().deadlines.hook;
     for hook in &lease.registry().after {
         let run = async |_| (hook.run)(call.clone(), request.clone(), result.clone()).await;
         let run = scopetree::scoped("hook", async |scope| Ok(scope.timeout(deadline, run).await?));

@@ -5,6 +5,7 @@
 #[allow(dead_code, unreachable_pub, unused_imports)]
 mod agent_outside;
 mod calls;
+mod floors;
 mod foreign;
 mod hold;
 mod inspection;

@@ -9,7 +9,7 @@ use crate::base::JobId;
 use crate::data::{Released, Terminal};
 
 #[derive(Debug, Clone)]
-pub(crate) enum Signal<M> {
+pub(super) enum Signal<M> {
     Message(M),
     TurnStarted,
     /// The live tasks. `None` is a missing or malformed snapshot.
@@ -30,7 +30,7 @@ pub(crate) enum Signal<M> {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Timer {
+pub(super) enum Timer {
     Ceiling,
     DrainGrace,
     /// Runs while a fresh terminal lacks its confirmation. The driver answers `Idle` for a backend
@@ -39,7 +39,7 @@ pub(crate) enum Timer {
 }
 
 #[derive(Debug, Clone, PartialEq)]
-pub(crate) enum Action<M> {
+pub(super) enum Action<M> {
     Pass(M),
     Held(Vec<JobId>),
     /// Refuse new work, stop what runs, and then signal `Stopped`.
@@ -48,15 +48,15 @@ pub(crate) enum Action<M> {
 }
 
 #[derive(Debug, Clone, PartialEq)]
-pub(crate) struct Verdict {
-    pub(crate) terminal: Terminal,
-    pub(crate) released: Released,
-    pub(crate) abandoned: Vec<JobId>,
-    pub(crate) error: Option<String>,
+pub(super) struct Verdict {
+    pub(super) terminal: Terminal,
+    pub(super) released: Released,
+    pub(super) abandoned: Vec<JobId>,
+    pub(super) error: Option<String>,
 }
 
 #[derive(Debug, Default)]
-pub(crate) struct Hold {
+pub(super) struct Hold {
     phase: Phase,
     live: Vec<JobId>,
     held: Option<Terminal>,
@@ -75,7 +75,7 @@ enum Phase {
 
 impl Hold {
     /// Whether `timer` should be running now. One that stops being wanted is forgotten.
-    pub(crate) fn wants(&self, timer: Timer) -> bool {
+    pub(super) fn wants(&self, timer: Timer) -> bool {
         matches!(self.phase, Phase::Open)
             && match timer {
                 Timer::Ceiling => self.under_ceiling,
@@ -86,7 +86,7 @@ impl Hold {
             }
     }
 
-    pub(crate) fn step<M>(&mut self, signal: Signal<M>) -> Option<Action<M>> {
+    pub(super) fn step<M>(&mut self, signal: Signal<M>) -> Option<Action<M>> {
         match (&self.phase, signal) {
             (Phase::Finished, _) => None,
             (_, Signal::Message(message)) => Some(Action::Pass(message)),

@@ -5,7 +5,7 @@ use parking_lot::Mutex;
 
 use crate::base::{JobId, create_private_dir};
 
-/// The directories in which jobs keep their logs, one a job.
+/// The directories in which jobs keep their logs, one per job.
 #[derive(Debug)]
 pub(crate) enum JobFiles {
     Kept(PathBuf),

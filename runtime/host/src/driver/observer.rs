@@ -1,5 +1,5 @@
-//! One observer a job, in the host's services scope, where no rebuild can reach it.
-//! It is the only code that ends a job, and it never awaits a session.
+//! One observer per job, in the host's services scope, where no rebuild can reach it.
+//! It is the only code that ends a job (invariant 5), and it never awaits a session.
 
 use std::pin::pin;
 use std::sync::Arc;
@@ -9,71 +9,74 @@ use futures::future::{FusedFuture, FutureExt};
 use scopetree::Scope;
 use tokio::sync::oneshot;
 
-use super::{Ending, Job, JobContext, Output, Stop, Verdict, Work};
+use super::orphans::orphans_of;
+
+use super::SessionCore;
 use crate::base::{Error, deadline_in, millis, shorten, sleep_until};
 use crate::data::JobState;
-use crate::host::Shared;
-use crate::session::Session;
+use crate::env::Env;
+use crate::job::{Ending, Job, Stop, Verdict, Work};
 use crate::store::{JobRecord, Write};
 
 const TAIL_BYTES: usize = 4 << 10;
 const ANSWER_BYTES: usize = 1 << 20;
 
 pub(crate) struct Observer {
-    session: Session,
+    core: Arc<SessionCore>,
     job: Job,
     /// The job's own scope, under its session.
     scope: Scope,
     /// A child of the activation that the job is to be stopped with.
-    tie: Option<Scope>,
+    plugin_guard: Option<Scope>,
 }
 
 /// Everything that goes into a job's last record.
 struct Conclusion {
     ending: Ending,
     survivors: Vec<String>,
-    wakes: bool,
+    starts_turn: bool,
 }
 
 impl Observer {
-    pub(crate) fn new(session: &Session, job: &Job, activation: Option<&Scope>) -> Self {
-        let scope = session.jobs_scope().child(format!("job {}", job.id()));
-        let tie = activation.map(|activation| {
-            let tie = activation.child(format!("stops {}", job.id()));
-            let stop =
-                Stop::announced(session.host().deadlines.grace, Some("its plugin was closed"));
+    pub(crate) fn new(core: &Arc<SessionCore>, job: &Job, activation: Option<&Scope>) -> Self {
+        let scope = core.jobs_scope.child(format!("job {}", job.id()));
+        let plugin_guard = activation.map(|activation| {
+            let plugin_guard = activation.child(format!("stops {}", job.id()));
+            let stop = Stop::new(core.env.deadlines.grace, Some("its plugin was closed"));
             let job = job.clone();
             // On an activation that is already closing this runs at once, which is right too.
-            let _ = tie.defer(async move |_| {
+            let _ = plugin_guard.defer(async move |_| {
                 job.request_stop(stop);
                 job.ended().await;
                 Ok(())
             });
-            tie
+            plugin_guard
         });
-        Self { session: session.clone(), job: job.clone(), scope, tie }
+        Self { core: core.clone(), job: job.clone(), scope, plugin_guard }
     }
 
-    fn host(&self) -> &Shared {
-        self.session.host()
+    pub(crate) fn job(&self) -> &Job {
+        &self.job
     }
 
-    pub(crate) fn context(&self) -> JobContext {
-        let (id, scope) = (self.job.id().clone(), self.scope.clone());
-        JobContext { id, scope, session: self.session.clone() }
+    pub(crate) fn scope(&self) -> &Scope {
+        &self.scope
+    }
+
+    fn env(&self) -> &Env {
+        &self.core.env
     }
 
     /// Stores the job, launches it and observes it, whether or not the caller still waits.
     pub(crate) async fn launch<F, Fut, W>(self, launch: F) -> Result<(), Error>
     where
-        F: FnOnce(JobContext) -> Fut + Send + 'static,
+        F: FnOnce() -> Fut + Send + 'static,
         Fut: Future<Output = anyhow::Result<W>> + Send + 'static,
         W: Work,
     {
         let (started, on_started) = oneshot::channel();
         self.fork(async move |this, scope| {
-            let context = this.context();
-            let launch = async move |_| Ok(Arc::new(launch(context).await?) as Arc<dyn Work>);
+            let launch = async move |_| Ok(Arc::new(launch().await?) as Arc<dyn Work>);
             match this.store_and_launch(launch).await {
                 Ok(work) => {
                     this.adopt(&work);
@@ -104,7 +107,8 @@ impl Observer {
         let job = self.job.clone();
         job.decide(Verdict::Natural);
         self.fork(async move |this, scope| {
-            this.conclude(&scope, Conclusion { ending, survivors: Vec::new(), wakes: false }).await
+            this.conclude(&scope, Conclusion { ending, survivors: Vec::new(), starts_turn: false })
+                .await
         });
         job.ended().await;
     }
@@ -115,7 +119,7 @@ impl Observer {
         Fut: Future<Output = anyhow::Result<()>> + Send + 'static,
     {
         let (observers, name) =
-            (self.host().observers.clone(), format!("observer {}", self.job.id()));
+            (self.env().observers.clone(), format!("observer {}", self.job.id()));
         observers.fork(name, move |scope| body(self, scope));
     }
 
@@ -124,12 +128,12 @@ impl Observer {
         F: FnOnce(Scope) -> Fut + Send + 'static,
         Fut: Future<Output = anyhow::Result<Arc<dyn Work>>> + Send + 'static,
     {
-        self.host().commit_or_refuse(&[Write::PutJob(self.job.record().into())]).await?;
+        self.env().commit_or_refuse(&[Write::PutJob(self.job.record().into())]).await?;
         let mut launched = pin!(self.scope.fork("launch", launch).join());
         // A launch is left to finish, so that a stop meets real work; but not for ever.
         let overdue = async {
-            self.verdict().await;
-            tokio::time::sleep(self.host().deadlines.grace).await;
+            self.job.verdict().await;
+            tokio::time::sleep(self.env().deadlines.grace).await;
             self.scope.request_close();
         };
         tokio::select! {
@@ -142,10 +146,10 @@ impl Observer {
     fn failed_launch(&self, error: &Error) -> Conclusion {
         let mut ending = Ending::failed(error.to_string());
         if self.job.decide(Verdict::Natural) {
-            return Conclusion { ending, survivors: Vec::new(), wakes: true };
+            return Conclusion { ending, survivors: Vec::new(), starts_turn: true };
         }
         ending.state = JobState::Stopped;
-        Conclusion { ending, survivors: Vec::new(), wakes: false }
+        Conclusion { ending, survivors: Vec::new(), starts_turn: false }
     }
 
     /// A caller who gets the error needs no notice, and the job is forgotten.
@@ -159,28 +163,16 @@ impl Observer {
         if unheard {
             return self.conclude(scope, end).await;
         }
-        // Someone may have found it among the live jobs meanwhile.
-        self.job.0.state.update(|state| {
-            let status = &mut state.record.status;
-            (status.state, status.reason) = (end.ending.state, end.ending.reason);
-        });
-        self.host().files.remove(self.job.id());
+        self.job.mark_not_launched(end.ending);
+        self.env().files.remove(self.job.id());
         // If the store is what failed, this fails too, and at worst the job turns up as lost.
-        let _ = self.host().store.commit(&[Write::RemoveJob(self.job.id().clone())]).await;
+        let _ = self.env().store.commit(&[Write::RemoveJob(self.job.id().clone())]).await;
         Ok(())
     }
 
     fn adopt(&self, work: &Arc<dyn Work>) {
-        let (work, output) = (Some(work.clone()), work.output());
-        self.job.0.state.update(|state| {
-            (state.work, state.output, state.scope) = (work, output, Some(self.scope.clone()));
-            state.stop_deadline = self.host().deadlines.stop;
-        });
-    }
-
-    async fn verdict(&self) -> Verdict {
-        let decided = |verdict: &Verdict| !matches!(verdict, Verdict::Open);
-        self.job.0.state.find(|state| Some(state.verdict.clone()).filter(decided)).await
+        self.job.set_output(work.output());
+        self.job.set_work(work.clone(), self.scope.clone(), self.env().deadlines.stop);
     }
 
     async fn observe(&self, scope: &Scope, work: Arc<dyn Work>) -> anyhow::Result<()> {
@@ -189,8 +181,8 @@ impl Observer {
             return Ok(());
         };
         self.conclude(scope, conclusion).await?;
-        if let Some(tie) = &self.tie {
-            tie.request_close();
+        if let Some(plugin_guard) = &self.plugin_guard {
+            plugin_guard.request_close();
         }
         tokio::select! {
             biased;
@@ -215,15 +207,19 @@ impl Observer {
                 natural = Some(ending);
                 self.job.decide(Verdict::Natural);
             }
-            _ = self.verdict() => {}
+            _ = self.job.verdict() => {}
             () = sleep_until(left.map(Duration::from_millis).and_then(deadline_in)) => {
-                let stop = Stop::announced(self.host().deadlines.grace, None);
+                let stop = Stop::new(self.env().deadlines.grace, None);
                 self.job.request_stop(Stop { state: JobState::TimedOut, ..stop });
             }
         }
-        match self.verdict().await {
+        match self.job.verdict().await {
             Verdict::Stop(stop) => Some(self.stop(scope, work, stop, wait, natural).await),
-            _ => natural.map(|ending| Conclusion { ending, survivors: Vec::new(), wakes: true }),
+            _ => natural.map(|ending| Conclusion {
+                ending,
+                survivors: Vec::new(),
+                starts_turn: true,
+            }),
         }
     }
 
@@ -236,7 +232,7 @@ impl Observer {
         mut natural: Option<Ending>,
     ) -> Conclusion {
         self.store_intent().await;
-        let limit = stop.grace.saturating_add(self.host().deadlines.stop);
+        let limit = stop.grace.saturating_add(self.env().deadlines.stop);
         let mut overdue = pin!(sleep_until(deadline_in(limit)));
         let mut stopping =
             pin!(scope.scoped("stop", async |_| Ok(self.stop_work(work, stop.grace).await)));
@@ -263,13 +259,13 @@ impl Observer {
             ending.state = JobState::Failed;
             ending.reason = Some(format!("it could not be stopped: {}", survivors.join(", ")));
         }
-        Conclusion { ending, survivors, wakes: stop.wakes }
+        Conclusion { ending, survivors, starts_turn: stop.starts_turn }
     }
 
     /// Asks again whenever a later stop has a shorter grace.
     async fn stop_work(&self, work: &dyn Work, mut grace: Duration) -> Vec<String> {
         loop {
-            let hurried = self.grace_below(grace);
+            let hurried = self.job.grace_below(grace);
             grace = tokio::select! {
                 biased;
                 survivors = work.stop(grace) => return survivors,
@@ -278,27 +274,19 @@ impl Observer {
         }
     }
 
-    async fn grace_below(&self, grace: Duration) -> Duration {
-        let shorter = move |state: &super::State| match &state.verdict {
-            Verdict::Stop(stop) if stop.grace < grace => Some(stop.grace),
-            _ => None,
-        };
-        self.job.0.state.find(shorter).await
-    }
-
     /// Lets the next host finish the stop if this one dies. A failing store must not delay it.
     async fn store_intent(&self) {
         let record = self.job.record();
         if record.recoverable {
             let write = [Write::PutJob(JobRecord { stopping: true, ..record }.into())];
-            let _ = tokio::time::timeout(Duration::from_secs(1), self.host().store.commit(&write))
-                .await;
+            let _ =
+                tokio::time::timeout(Duration::from_secs(1), self.env().store.commit(&write)).await;
         }
     }
 
     /// Stores the ending, which is its notice too, and only then lets anyone see it.
     async fn conclude(&self, scope: &Scope, conclusion: Conclusion) -> anyhow::Result<()> {
-        let Conclusion { ending, survivors, wakes } = conclusion;
+        let Conclusion { ending, survivors, starts_turn } = conclusion;
         let mut record = self.job.record();
         if let Ok(status) = scope.scoped("status", async |_| Ok(self.job.status())).await {
             record.status = status;
@@ -314,22 +302,21 @@ impl Observer {
             Some(text) => shorten(&text, ANSWER_BYTES).into_owned(),
             None => self.tail(scope).await,
         };
-        record.file_bytes = self.host().files.size(self.job.id());
-        let mut writes = super::recovery::orphans_of(self.host(), &record).await;
+        record.file_bytes = self.env().files.size(self.job.id());
+        let mut writes = orphans_of(self.env(), &record).await;
         writes.push(Write::PutJob(record.clone().into()));
-        self.host().commit_surely(&writes).await?;
-        self.session.job_ended(&self.job, wakes, || {
-            self.job.0.state.update(|state| (state.record, state.observed) = (record, false));
-        });
+        self.env().commit_until_stored(&writes).await?;
+        let _evicted =
+            self.core.state.update(|state| state.job_ended(&self.job, record, starts_turn));
         Ok(())
     }
 
     async fn tail(&self, scope: &Scope) -> String {
-        let Some(output) = self.job.0.state.read(|state| state.output.clone()) else {
+        let Some(output) = self.job.kept_output() else {
             return String::new();
         };
         match scope
-            .timeout(self.host().deadlines.stop, async |_| output.tail(0, TAIL_BYTES).await)
+            .timeout(self.env().deadlines.stop, async |_| output.tail(0, TAIL_BYTES).await)
             .await
         {
             Ok(chunk) => shorten(&chunk.text, ANSWER_BYTES).into_owned(),
@@ -338,13 +325,9 @@ impl Observer {
     }
 
     async fn close_scope(&self) {
-        if let Err(error) = self.scope.close_within(self.host().deadlines.stop).await {
+        if let Err(error) = self.scope.close_within(self.env().deadlines.stop).await {
             tracing::warn!(job = %self.job.id(), "the job's cleanup did not finish well: {error}");
         }
-    }
-
-    pub(crate) fn set_output(&self, output: Option<Arc<dyn Output>>) {
-        self.job.0.state.update(|state| state.output = output);
     }
 }
 
@@ -352,15 +335,11 @@ impl Observer {
 impl Drop for Observer {
     fn drop(&mut self) {
         self.job.decide(Verdict::Natural);
-        self.session.job_gone(&self.job);
-        let work = self.job.0.state.update(|state| {
-            state.observed = false;
-            state.work.take()
-        });
-        drop(work);
+        self.core.state.update(|state| state.job_gone(&self.job));
+        drop(self.job.let_go());
         self.scope.request_close();
-        if let Some(tie) = &self.tie {
-            tie.request_close();
+        if let Some(plugin_guard) = &self.plugin_guard {
+            plugin_guard.request_close();
         }
     }
 }

@@ -1,17 +1,17 @@
 use std::time::Duration;
 
-use super::Write;
+use super::Env;
 use crate::base::Error;
-use crate::host::Shared;
+use crate::store::Write;
 
-impl Shared {
+impl Env {
     /// For new work, which can still be refused: gives up at the store deadline.
     pub(crate) async fn commit_or_refuse(&self, writes: &[Write]) -> Result<(), Error> {
         self.retry_briefly(|| self.store.commit(writes)).await
     }
 
     /// For results, which must not be lost: gives up only when the host's services close.
-    pub(crate) async fn commit_surely(&self, writes: &[Write]) -> Result<(), Error> {
+    pub(crate) async fn commit_until_stored(&self, writes: &[Write]) -> Result<(), Error> {
         retry(|| self.store.commit(writes), || self.services.is_closing()).await
     }
 

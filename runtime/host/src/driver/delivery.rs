@@ -1,0 +1,83 @@
+//! Endings on their way to an agent. Each is held back from other deliveries meanwhile.
+
+use std::sync::Arc;
+
+use super::SessionCore;
+use crate::base::{Error, JobId};
+use crate::data::Notice;
+use crate::job::Job;
+use crate::store::Write;
+
+/// Holds a job's notice back. It takes the session's lock when dropped.
+#[derive(Debug)]
+pub(crate) struct Watch {
+    core: Arc<SessionCore>,
+    pub(crate) job: Job,
+    /// Whether the holder carries the job's ending.
+    pub(crate) carried: bool,
+}
+
+impl Watch {
+    pub(crate) fn new(core: &Arc<SessionCore>, job: &Job, carried: bool) -> Self {
+        job.watch();
+        Self { core: core.clone(), job: job.clone(), carried }
+    }
+}
+
+impl Drop for Watch {
+    fn drop(&mut self) {
+        self.core.state.update(|_| self.job.unwatch());
+    }
+}
+
+/// The endings that a result or a batch of notices carries, not yet marked as heard.
+///
+/// Acknowledge it once the agent has them. Dropped, it lets them be delivered again.
+#[derive(Debug)]
+#[must_use = "without `acknowledge`, these endings are announced again"]
+pub struct Receipt {
+    core: Arc<SessionCore>,
+    watches: Vec<Watch>,
+}
+
+impl Receipt {
+    pub(crate) fn new(core: &Arc<SessionCore>, watches: Vec<Watch>) -> Self {
+        Self { core: core.clone(), watches }
+    }
+
+    /// Takes over jobs that the state has reserved, and so already watches.
+    pub(crate) fn for_reserved(core: &Arc<SessionCore>, jobs: Vec<Job>) -> Self {
+        let watch = |job| Watch { core: core.clone(), job, carried: true };
+        Self::new(core, jobs.into_iter().map(watch).collect())
+    }
+
+    /// Marks the endings as heard, for good. It finishes although this future is dropped.
+    pub async fn acknowledge(self) -> Result<(), Error> {
+        if self.watches.is_empty() {
+            return Ok(());
+        }
+        // It closes after the scope of outside calls, whose last replies are acknowledged too.
+        let scope = self.core.jobs_scope.clone();
+        let acknowledged = scope.uninterruptible(async move {
+            let heard = self.unheard();
+            if !heard.is_empty() {
+                let writes: Vec<_> = heard.iter().cloned().map(Write::Acknowledge).collect();
+                self.core.env.commit_until_stored(&writes).await?;
+                self.core.state.update(|state| state.notices_acknowledged(&heard));
+            }
+            drop(self);
+            Ok(())
+        });
+        Ok(acknowledged.await?)
+    }
+
+    /// Those of its jobs that nothing has acknowledged yet.
+    pub(super) fn unheard(&self) -> Vec<JobId> {
+        let ids = self.watches.iter().map(|watch| watch.job.id());
+        self.core.state.read(|state| ids.filter(|id| state.is_unread(id)).cloned().collect())
+    }
+
+    pub(crate) fn notices(&self) -> Vec<Notice> {
+        self.watches.iter().map(|watch| watch.job.notice()).collect()
+    }
+}

@@ -1,0 +1,143 @@
+//! A query's stream, and the fiber that keeps its time and stops its work.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use futures::stream::{BoxStream, Stream, StreamExt};
+
+use super::SessionCore;
+use crate::base::{Error, sleep_until};
+use crate::data::{Event, Outcome, QueryOptions};
+use crate::job::Stop;
+use crate::state::{Outlook, Queue, SharedQueue, State, ToStop};
+
+/// One question's events, ending with exactly one [`Event::Result`].
+///
+/// A fiber drives the query, so its ceiling fires although nobody polls. A consumer that falls a
+/// MiB behind pauses the backend. Dropping the stream stops the turn and the session's tasks; the
+/// next query, or closing the session, waits for that.
+#[must_use = "dropping a query stops it"]
+pub struct Query {
+    events: BoxStream<'static, Event>,
+    core: Arc<SessionCore>,
+    queue: SharedQueue,
+    outcome: Option<Outcome>,
+}
+
+impl Query {
+    pub(crate) async fn begin(
+        core: &Arc<SessionCore>,
+        prompt: String,
+        options: QueryOptions,
+    ) -> Result<Self, Error> {
+        let queue = core.state.update_when(|state| state.begin_query(&prompt, &options)).await?;
+        let query = Self::new(core.clone(), queue.clone());
+        let driven = core.clone();
+        core.work_scope.fork("query", async move |_| {
+            drive(&driven, &queue).await;
+            Ok(())
+        });
+        Ok(query)
+    }
+
+    fn new(core: Arc<SessionCore>, queue: SharedQueue) -> Self {
+        let source = queue.clone();
+        let events = async_stream::stream! {
+            loop {
+                let event = source.update_when(Queue::pop).await;
+                let last = matches!(event, Event::Result(_));
+                yield event;
+                if last {
+                    break;
+                }
+            }
+        };
+        Self { events: events.boxed(), core, queue, outcome: None }
+    }
+
+    /// The next event, or `None` after the terminal. Cancel safe.
+    pub async fn next(&mut self) -> Option<Event> {
+        StreamExt::next(self).await
+    }
+
+    /// Skips to the terminal.
+    pub async fn outcome(mut self) -> Outcome {
+        loop {
+            match self.outcome.take() {
+                Some(outcome) => return outcome,
+                None => drop(self.next().await),
+            }
+        }
+    }
+
+    /// Stops the turn and the tasks, as dropping does, but still yields the terminal.
+    pub fn request_cancel(&self) {
+        self.core.state.update(|state| state.cancel_query(&self.queue));
+    }
+}
+
+impl Stream for Query {
+    type Item = Event;
+
+    fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Event>> {
+        let event = std::task::ready!(self.events.poll_next_unpin(context));
+        if let Some(Event::Result(outcome)) = &event {
+            self.outcome = Some(Outcome::clone(outcome));
+        }
+        Poll::Ready(event)
+    }
+}
+
+impl Drop for Query {
+    fn drop(&mut self) {
+        self.queue.update(Queue::abandon);
+        self.request_cancel();
+    }
+}
+
+impl std::fmt::Debug for Query {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("Query").field(&self.core.id).finish()
+    }
+}
+
+async fn drive(core: &SessionCore, queue: &SharedQueue) {
+    let outlook = |state: &State| state.outlook(queue);
+    while let seen @ Outlook::Open(deadline) = core.state.read(outlook) {
+        tokio::select! {
+            biased;
+            () = core.state.until(|state| outlook(state) != seen) => {}
+            () = sleep_until(deadline) => core.state.update(State::fire_timers),
+        }
+    }
+    if core.state.read(outlook) == Outlook::Stopping {
+        stop_work(core, queue).await;
+        core.state.update(|state| state.query_stopped(queue));
+    }
+}
+
+async fn stop_work(core: &SessionCore, queue: &SharedQueue) {
+    let deadlines = &core.env.deadlines;
+    let limit = deadlines.grace.saturating_add(deadlines.stop);
+    let Some(ToStop { connection, jobs }) = core.state.read(|state| state.work_to_stop(queue))
+    else {
+        let _ = tokio::time::timeout(limit, core.state.until(|state| !state.is_in_turn())).await;
+        return;
+    };
+    if let Some(connection) = &connection {
+        connection.request_close();
+    }
+    for job in &jobs {
+        job.request_stop(Stop::without_turn(deadlines.grace, "its query ended first"));
+    }
+    let stopped = async {
+        core.state.until(|state| !state.is_connected()).await;
+        for job in &jobs {
+            job.ended().await;
+        }
+    };
+    if tokio::time::timeout(limit, stopped).await.is_err() {
+        core.state.update(|state| state.warn(format!("some work had not stopped after {limit:?}")));
+    }
+}

@@ -1,0 +1,131 @@
+//! How a job's state is decided, and the steps that only its observer takes (invariant 5).
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use scopetree::Scope;
+
+use super::{Changing, Ending, Job, Output, Work};
+use crate::data::{JobKind, JobState};
+use crate::store::JobRecord;
+
+/// The one atomic transition: whichever leaves `Open` first decides the job's state.
+#[derive(Debug, Clone)]
+pub(crate) enum Verdict {
+    Open,
+    /// It ended by itself.
+    Natural,
+    Stop(Stop),
+    /// The host lets go of a detached job.
+    Leave,
+}
+
+#[derive(Debug, Clone)]
+pub(crate) struct Stop {
+    pub(crate) state: JobState,
+    pub(crate) grace: Duration,
+    pub(crate) reason: Option<&'static str>,
+    /// Whether the notice starts a turn. Not if the user has just ended the work.
+    pub(crate) starts_turn: bool,
+}
+
+impl Stop {
+    pub(crate) fn new(grace: Duration, reason: Option<&'static str>) -> Self {
+        Self { state: JobState::Stopped, grace, reason, starts_turn: true }
+    }
+
+    pub(crate) fn without_turn(grace: Duration, reason: &'static str) -> Self {
+        Self { starts_turn: false, ..Self::new(grace, Some(reason)) }
+    }
+}
+
+impl Job {
+    /// Records the intent, and says whether that decided the job's state.
+    pub(crate) fn request_stop(&self, stop: Stop) -> bool {
+        self.decide(Verdict::Stop(stop))
+    }
+
+    /// Stops the job for its session's sake, which for a detached job means letting go.
+    pub(crate) fn stop_or_leave(&self, stop: Stop) {
+        self.decide(if self.is_detached() { Verdict::Leave } else { Verdict::Stop(stop) });
+    }
+
+    /// Says whether `verdict` came first. A later stop can only shorten the grace.
+    pub(crate) fn decide(&self, verdict: Verdict) -> bool {
+        self.0.state.update(|state| {
+            let open = matches!(state.verdict, Verdict::Open);
+            if open {
+                state.verdict = verdict;
+            } else if let (Verdict::Stop(first), Verdict::Stop(later)) =
+                (&mut state.verdict, verdict)
+            {
+                first.grace = first.grace.min(later.grace);
+            }
+            open
+        })
+    }
+
+    pub(crate) async fn verdict(&self) -> Verdict {
+        let decided = |verdict: &Verdict| !matches!(verdict, Verdict::Open);
+        self.0.state.find(|state| Some(state.verdict.clone()).filter(decided)).await
+    }
+
+    /// Waits for a stop whose grace is shorter than `grace`.
+    pub(crate) async fn grace_below(&self, grace: Duration) -> Duration {
+        let shorter = move |state: &Changing| match &state.verdict {
+            Verdict::Stop(stop) if stop.grace < grace => Some(stop.grace),
+            _ => None,
+        };
+        self.0.state.find(shorter).await
+    }
+
+    /// Does nothing once the job's state is decided, so that the notice and the list agree.
+    pub(crate) fn make_service(&self) {
+        self.0.state.update(|state| {
+            if matches!(state.verdict, Verdict::Open) {
+                state.record.status.kind = JobKind::Service;
+            }
+        });
+    }
+
+    pub(crate) fn set_work(&self, work: Arc<dyn Work>, scope: Scope, stop_deadline: Duration) {
+        self.0.state.update(|state| {
+            state.work = Some(work);
+            state.scope = Some(scope);
+            state.stop_deadline = stop_deadline;
+        });
+    }
+
+    pub(crate) fn set_output(&self, output: Option<Arc<dyn Output>>) {
+        self.0.state.update(|state| state.output = output);
+    }
+
+    /// Its own output, as opposed to its text.
+    pub(crate) fn kept_output(&self) -> Option<Arc<dyn Output>> {
+        self.0.state.read(|state| state.output.clone())
+    }
+
+    /// Shows an ending that is stored (invariant 6).
+    pub(crate) fn publish(&self, record: JobRecord) {
+        self.0.state.update(|state| {
+            state.record = record;
+            state.observed = false;
+        });
+    }
+
+    /// Ends a job that could not be launched, for whoever found it among the live jobs meanwhile.
+    pub(crate) fn mark_not_launched(&self, ending: Ending) {
+        self.0.state.update(|state| {
+            state.record.status.state = ending.state;
+            state.record.status.reason = ending.reason;
+        });
+    }
+
+    /// Nothing observes it any more. Returns its work, to be dropped outside the lock.
+    pub(crate) fn let_go(&self) -> Option<Arc<dyn Work>> {
+        self.0.state.update(|state| {
+            state.observed = false;
+            state.work.take()
+        })
+    }
+}

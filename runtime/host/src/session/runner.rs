@@ -1,0 +1,93 @@
+//! What a job is launched with, and how it is found again.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use scopetree::Scope;
+
+use super::Session;
+use crate::base::JobId;
+use crate::driver::Observer;
+use crate::job::{Ending, HOST_DIED, Output, Work};
+use crate::store::JobRecord;
+
+/// What a job is launched or recovered with.
+#[derive(Debug, Clone)]
+pub struct JobContext {
+    id: JobId,
+    scope: Scope,
+    session: Session,
+}
+
+impl JobContext {
+    pub(super) fn new(session: &Session, observer: &Observer) -> Self {
+        let id = observer.job().id().clone();
+        Self { id, scope: observer.scope().clone(), session: session.clone() }
+    }
+
+    /// The job's id, which is already stored.
+    pub fn id(&self) -> &JobId {
+        &self.id
+    }
+
+    /// The scope that owns the job's resources.
+    ///
+    /// It also closes when the host lets go of a detached job, which must then keep running.
+    pub fn scope(&self) -> &Scope {
+        &self.scope
+    }
+
+    /// The session that the job belongs to.
+    pub fn session(&self) -> &Session {
+        &self.session
+    }
+
+    /// Creates the job's private directory, or finds it again. Retention deletes it.
+    pub fn dir(&self) -> std::io::Result<PathBuf> {
+        self.session.env().files.create(&self.id)
+    }
+}
+
+/// Knows one kind of job again from its record: after a restart, or once it has left memory.
+///
+/// A plugin registers it with [`Activation::runner`](crate::Activation::runner), and a job names
+/// it with [`JobSpec::runner`](crate::JobSpec::runner).
+#[async_trait]
+pub trait Runner: Send + Sync + 'static {
+    /// Opens the output of a job that has ended, or that runs under another host.
+    ///
+    /// `dir` is the job's directory. With `None` or an error, the stored tail is used.
+    async fn output(
+        &self,
+        _record: &JobRecord,
+        _dir: &Path,
+    ) -> anyhow::Result<Option<Arc<dyn Output>>> {
+        Ok(None)
+    }
+
+    /// Finds a detached or [recoverable](crate::JobSpec::recoverable) job whose host has gone.
+    ///
+    /// The host may have died before launching it. An error makes the job `lost`.
+    async fn recover(&self, _record: &JobRecord, _job: JobContext) -> anyhow::Result<Recovered> {
+        Ok(Recovered::Ended(Ending::lost(HOST_DIED)))
+    }
+}
+
+/// What [`Runner::recover`] found.
+#[non_exhaustive]
+pub enum Recovered {
+    /// The job still runs, and is observed again.
+    Running(Arc<dyn Work>),
+    /// It has ended. Without a text, the notice quotes the tail of [`Runner::output`].
+    Ended(Ending),
+}
+
+impl std::fmt::Debug for Recovered {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Running(_) => f.write_str("Running"),
+            Self::Ended(ending) => f.debug_tuple("Ended").field(ending).finish(),
+        }
+    }
+}

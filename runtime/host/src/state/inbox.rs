@@ -1,0 +1,153 @@
+//! What a session has yet to hear: prompts, notices and wakes.
+//!
+//! Nothing leaves the inbox until the store has it in the conversation (invariant 8). An entry
+//! either starts a turn, or is deferred: it then waits for a turn that something else starts.
+
+use std::collections::VecDeque;
+
+use crate::base::JobId;
+use crate::data::Wake;
+use crate::job::Job;
+
+/// The notices that share one message or one reply. The rest follow at once.
+const BATCH: usize = 128;
+
+#[derive(Default)]
+pub(super) struct Inbox {
+    prompts: VecDeque<Prompt>,
+    notices: VecDeque<UnreadEnding>,
+    pub(super) wakes: Vec<Scheduled>,
+    marks: Marks,
+}
+
+/// Two counters that tell what has happened to the inbox since an earlier moment.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Marks {
+    prompts_sent: u64,
+    deliveries: u64,
+}
+
+#[derive(Clone)]
+pub(super) struct Prompt {
+    number: u64,
+    pub(super) text: String,
+    pub(super) of_query: bool,
+    starts_turn: bool,
+}
+
+struct UnreadEnding {
+    job: Job,
+    starts_turn: bool,
+}
+
+pub(super) struct Scheduled {
+    pub(super) wake: Wake,
+    pub(super) due: bool,
+    starts_turn: bool,
+    /// The connected backend will fire it itself.
+    pub(super) with_backend: bool,
+}
+
+impl Scheduled {
+    pub(super) fn new(wake: Wake, due: bool) -> Self {
+        Self { wake, due, starts_turn: true, with_backend: false }
+    }
+}
+
+impl Inbox {
+    /// Whether the agent has yet to hear something that its answer should take into account.
+    pub(super) fn owes_turn(&self) -> bool {
+        self.has_prompt() || self.notices.iter().any(|notice| notice.starts_turn)
+    }
+
+    /// Whether a turn that began now would have something to take.
+    pub(super) fn wants_turn(&self) -> bool {
+        self.has_prompt()
+            || self.notices.iter().any(|notice| notice.starts_turn && !notice.job.is_watched())
+            || self.wakes.iter().any(|wake| wake.due && wake.starts_turn)
+    }
+
+    /// Keeps everything, but lets none of it start a turn.
+    pub(super) fn defer_all(&mut self) {
+        self.prompts.iter_mut().for_each(|prompt| prompt.starts_turn = false);
+        self.wakes.iter_mut().filter(|wake| wake.due).for_each(|wake| wake.starts_turn = false);
+        self.defer_notices();
+    }
+
+    pub(super) fn defer_notices(&mut self) {
+        self.notices.iter_mut().for_each(|notice| notice.starts_turn = false);
+    }
+
+    pub(super) fn marks(&self) -> Marks {
+        self.marks
+    }
+
+    /// Whether a prompt that came after `earlier` still waits, and so deserves a run of its own.
+    pub(super) fn has_prompt_since(&self, earlier: Marks) -> bool {
+        self.prompts.iter().any(|prompt| prompt.starts_turn && prompt.number > earlier.prompts_sent)
+    }
+
+    pub(super) fn has_delivered_since(&self, earlier: Marks) -> bool {
+        self.marks.deliveries > earlier.deliveries
+    }
+
+    pub(super) fn count_delivery(&mut self) {
+        self.marks.deliveries += 1;
+    }
+
+    pub(super) fn add_prompt(&mut self, text: String, of_query: bool) {
+        self.marks.prompts_sent += 1;
+        let number = self.marks.prompts_sent;
+        self.prompts.push_back(Prompt { number, text, of_query, starts_turn: true });
+    }
+
+    pub(super) fn prompts(&self) -> &VecDeque<Prompt> {
+        &self.prompts
+    }
+
+    pub(super) fn remove_prompts(&mut self, taken: &[Prompt]) {
+        self.prompts.retain(|queued| taken.iter().all(|taken| taken.number != queued.number));
+    }
+
+    pub(super) fn withdraw_query_prompt(&mut self) {
+        self.prompts.retain(|prompt| !prompt.of_query);
+    }
+
+    pub(super) fn add_notice(&mut self, job: Job, starts_turn: bool) {
+        self.notices.push_back(UnreadEnding { job, starts_turn });
+    }
+
+    /// The jobs whose endings are unread.
+    pub(super) fn jobs(&self) -> impl ExactSizeIterator<Item = &Job> {
+        self.notices.iter().map(|notice| &notice.job)
+    }
+
+    pub(super) fn take_jobs(&mut self) -> Vec<Job> {
+        self.notices.drain(..).map(|notice| notice.job).collect()
+    }
+
+    /// Watches the next jobs to announce, so that no other delivery gets them.
+    pub(super) fn reserve_notices(&mut self) -> Vec<Job> {
+        let free = self.jobs().filter(|job| !job.is_watched());
+        let jobs: Vec<_> = free.take(BATCH).cloned().collect();
+        jobs.iter().for_each(Job::watch);
+        if jobs.len() == BATCH {
+            self.notices.iter_mut().for_each(|notice| notice.starts_turn = true);
+        }
+        jobs
+    }
+
+    /// The caller holds each job, so none is dropped under the lock.
+    pub(super) fn remove_notices(&mut self, heard: &[JobId]) {
+        self.notices.retain(|notice| !heard.contains(notice.job.id()));
+    }
+
+    /// The backend has gone, so its wakes are the host's to fire.
+    pub(super) fn take_back_wakes(&mut self) {
+        self.wakes.iter_mut().for_each(|wake| wake.with_backend = false);
+    }
+
+    fn has_prompt(&self) -> bool {
+        self.prompts.iter().any(|prompt| prompt.starts_turn)
+    }
+}

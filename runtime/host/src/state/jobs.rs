@@ -1,0 +1,119 @@
+//! A session's jobs, from their admission until they leave memory.
+
+use std::collections::VecDeque;
+
+use super::State;
+use crate::base::{Error, ErrorCode, JobId, Limits};
+use crate::data::{Event, Task};
+use crate::job::Job;
+use crate::store::JobRecord;
+
+#[derive(Default)]
+pub(super) struct Jobs {
+    pub(super) live: Vec<Job>,
+    /// Ended, but perhaps with something left behind.
+    lingering: Vec<Job>,
+    pub(super) recent: VecDeque<Job>,
+}
+
+impl State {
+    /// Counts a new job as live, before it is stored or launched.
+    pub(crate) fn admit_job(&mut self, job: &Job) -> Result<(), Error> {
+        self.refuse_if_closing()?;
+        if self.is_halting() {
+            return Err(Error::new(ErrorCode::Closed, "the query is ending, so no job can start"));
+        }
+        let Limits { running_jobs, unread_notices, .. } = self.setup.limits;
+        if self.jobs.live.len() + self.leftovers().count() >= running_jobs {
+            return Err(Error::limit("running jobs", running_jobs, "stop one or wait for one"));
+        }
+        if self.unread_notices() >= unread_notices {
+            return Err(Error::limit("unread notices", unread_notices, "read some first"));
+        }
+        self.restore_job(job)
+    }
+
+    /// Counts a job that was accepted earlier as live, whatever the limits.
+    pub(crate) fn restore_job(&mut self, job: &Job) -> Result<(), Error> {
+        self.refuse_if_closing()?;
+        self.jobs.live.push(job.clone());
+        self.tasks_changed();
+        Ok(())
+    }
+
+    pub(crate) fn make_service(&mut self, job: &Job) {
+        job.make_service();
+        self.tasks_changed();
+    }
+
+    /// Shows a stored ending, and moves the job from the live set to the inbox, in one step
+    /// (invariants 6 and 7). Returns a job to be dropped outside the lock.
+    pub(crate) fn job_ended(
+        &mut self,
+        job: &Job,
+        record: JobRecord,
+        starts_turn: bool,
+    ) -> Option<Job> {
+        self.log.push(Event::JobEnded(record.status.clone().into()));
+        job.publish(record);
+        self.jobs.live.retain(|live| live.id() != job.id());
+        self.jobs.lingering.push(job.clone());
+        // A query that this task holds can only settle through another turn.
+        let awaited = job.is_task() && self.query.as_ref().is_some_and(|query| !query.stopping);
+        self.inbox.add_notice(job.clone(), starts_turn || awaited);
+        self.tasks_changed();
+        self.remember(job.clone())
+    }
+
+    /// Nothing observes the job any more.
+    pub(crate) fn job_gone(&mut self, job: &Job) {
+        self.jobs.lingering.retain(|other| other.id() != job.id());
+        if let Some(index) = self.jobs.live.iter().position(|live| live.id() == job.id()) {
+            self.jobs.live.remove(index);
+            self.tasks_changed();
+        }
+    }
+
+    /// Keeps a finished job in memory. Returns the one that this pushes out, to be dropped outside
+    /// the lock.
+    pub(crate) fn remember(&mut self, job: Job) -> Option<Job> {
+        let recent = &mut self.jobs.recent;
+        recent.push_back(job);
+        (recent.len() > self.setup.limits.recent_jobs).then(|| recent.pop_front()).flatten()
+    }
+
+    pub(crate) fn job(&self, id: &JobId) -> Option<Job> {
+        let Jobs { live, lingering, recent } = &self.jobs;
+        let mut known = live.iter().chain(lingering).chain(recent).chain(self.inbox.jobs());
+        known.find(|job| job.id() == id).cloned()
+    }
+
+    /// The jobs that run, or may have left something behind.
+    pub(crate) fn live_jobs(&self) -> Vec<Job> {
+        self.jobs.live.iter().chain(&self.jobs.lingering).cloned().collect()
+    }
+
+    pub(crate) fn has_running_jobs(&self) -> bool {
+        !self.jobs.live.is_empty()
+    }
+
+    /// The work that holds a query.
+    pub(super) fn tasks(&self) -> Vec<Task> {
+        let own = self.own_tasks().map(|job| Task::new(job.id().clone(), job.label()));
+        own.chain(self.turn.backend_tasks.clone()).collect()
+    }
+
+    pub(super) fn task_ids(&self) -> Vec<JobId> {
+        let of_backend = self.turn.backend_tasks.iter().map(|task| &task.id);
+        self.own_tasks().map(Job::id).chain(of_backend).cloned().collect()
+    }
+
+    fn own_tasks(&self) -> impl Iterator<Item = &Job> {
+        self.jobs.live.iter().filter(|job| job.is_task())
+    }
+
+    /// The jobs that have ended and still have processes.
+    fn leftovers(&self) -> impl Iterator<Item = &Job> {
+        self.jobs.lingering.iter().filter(|job| job.left_something())
+    }
+}

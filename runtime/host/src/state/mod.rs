@@ -1,0 +1,172 @@
+//! Floor 6: everything about a session that changes, under one lock.
+//!
+//! The fields are private to this folder, and each transition is one named method. Nothing here
+//! waits, uses the store or runs outside code: a transition returns what must be stopped or
+//! dropped, and its caller does that after the lock is released.
+//!
+//! The order of locks is a session, then a job or a query's queue.
+
+mod event_log;
+mod hold;
+mod inbox;
+mod input;
+mod jobs;
+mod query;
+mod queue;
+mod timed_hold;
+mod turn;
+mod wakes;
+
+use std::sync::Arc;
+
+use scopetree::Scope;
+
+pub use self::event_log::Cursor;
+use self::event_log::EventLog;
+use self::hold::Signal;
+use self::inbox::Inbox;
+pub(crate) use self::input::Input;
+use self::jobs::Jobs;
+use self::query::ActiveQuery;
+pub(crate) use self::query::Outlook;
+pub(crate) use self::queue::{Queue, SharedQueue};
+use self::turn::Turn;
+use crate::base::{Error, Limits, SessionId};
+use crate::data::Usage;
+use crate::job::{Control, Job};
+
+pub(crate) struct State {
+    setup: Setup,
+    closing: bool,
+    /// It closes because it was idle.
+    reaped: bool,
+    /// No turn starts until the first prompt.
+    paused: bool,
+    turn: Turn,
+    jobs: Jobs,
+    inbox: Inbox,
+    log: EventLog,
+    query: Option<ActiveQuery>,
+    usage: Usage,
+    /// Tool calls from outside a turn: those in flight, and all that were ever made.
+    outside_calls: usize,
+    outside_calls_made: u64,
+}
+
+/// What the transitions need to know of their session. It never changes.
+pub(crate) struct Setup {
+    pub(crate) session: SessionId,
+    pub(crate) scope: Scope,
+    pub(crate) limits: Limits,
+    pub(crate) has_backend: bool,
+    pub(crate) max_turns: u32,
+}
+
+/// What a transition has cut off, for its caller to stop.
+#[derive(Default)]
+pub(crate) struct ToStop {
+    pub(crate) connection: Option<Scope>,
+    pub(crate) jobs: Vec<Job>,
+}
+
+/// Changes with anything that the session does, however briefly.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct Activity(u64, u64);
+
+impl State {
+    pub(crate) fn new(setup: Setup, paused: bool, now_ms: u64) -> Self {
+        Self {
+            log: EventLog::new(now_ms, setup.limits.replay_events),
+            setup,
+            closing: false,
+            reaped: false,
+            paused,
+            turn: Turn::default(),
+            jobs: Jobs::default(),
+            inbox: Inbox::default(),
+            query: None,
+            usage: Usage::default(),
+            outside_calls: 0,
+            outside_calls_made: 0,
+        }
+    }
+
+    pub(crate) fn usage(&self) -> Usage {
+        self.usage
+    }
+
+    pub(crate) fn add_usage(&mut self, usage: Usage) {
+        self.usage += usage;
+        if let Some(query) = &mut self.query {
+            query.usage += usage;
+        }
+    }
+
+    pub(crate) fn outside_call_started(&mut self) {
+        self.outside_calls += 1;
+        self.outside_calls_made += 1;
+    }
+
+    pub(crate) fn outside_call_ended(&mut self) {
+        self.outside_calls -= 1;
+    }
+
+    /// If the session is idle, what it has done so far.
+    pub(crate) fn idle_after(&self) -> Option<Activity> {
+        let has_input = self.inbox.owes_turn() || self.inbox.wants_turn();
+        let owes_turn = self.setup.has_backend && !self.paused && has_input;
+        let works = self.turn.running || self.outside_calls > 0 || self.query.is_some();
+        let has_jobs = !self.jobs.live.is_empty() || !self.turn.backend_tasks.is_empty();
+        let activity = Activity(self.outside_calls_made, self.log.own_events());
+        (!has_jobs && !works && !owes_turn).then_some(activity)
+    }
+
+    /// Starts to close if nothing has happened since `seen`, and says whether it is closing.
+    /// So a prompt or a job is either seen here or refused.
+    pub(crate) fn reap(&mut self, seen: Activity) -> bool {
+        if !self.closing && self.idle_after() == Some(seen) {
+            self.reaped = true;
+            self.closing = true;
+        }
+        self.closing
+    }
+
+    pub(crate) fn was_reaped(&self) -> bool {
+        self.reaped
+    }
+
+    pub(crate) fn is_closing(&self) -> bool {
+        self.closing || self.setup.scope.is_closing()
+    }
+
+    /// From here on, prompts and jobs are refused.
+    pub(crate) fn begin_close(&mut self) -> ToStop {
+        self.closing = true;
+        self.signal(Signal::Interrupted);
+        ToStop { connection: self.turn.connection.clone(), jobs: self.jobs.live.clone() }
+    }
+
+    /// Ends the query and the event log. Returns what may hold the session, which would
+    /// otherwise never be freed.
+    pub(crate) fn finish_close(&mut self) -> (Vec<Job>, Option<Arc<dyn Control>>) {
+        // The query's fiber has gone, but its result must still come.
+        self.signal(Signal::Interrupted);
+        self.signal(Signal::Stopped);
+        self.log.end();
+        let mut jobs = self.inbox.take_jobs();
+        jobs.extend(self.jobs.recent.drain(..));
+        (jobs, self.turn.control.take())
+    }
+
+    fn refuse_if_closing(&self) -> Result<(), Error> {
+        if self.is_closing() {
+            return Err(Error::closed(format_args!("session {}", self.setup.session)));
+        }
+        Ok(())
+    }
+
+    /// Whether new turns and jobs are refused.
+    fn is_halting(&self) -> bool {
+        self.closing || self.query.as_ref().is_some_and(ActiveQuery::stops_tasks)
+    }
+}

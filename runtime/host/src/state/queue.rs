@@ -1,0 +1,47 @@
+//! Events on their way to a query's consumer.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use crate::base::Monitor;
+use crate::data::Event;
+
+const QUEUE_BYTES: usize = 1 << 20;
+
+/// A query's queue, which also serves as its identity.
+pub(crate) type SharedQueue = Arc<Monitor<Queue>>;
+
+/// It outlives the query's place in the session.
+#[derive(Debug, Default)]
+pub(crate) struct Queue {
+    events: VecDeque<Event>,
+    bytes: usize,
+    /// Nobody reads any more.
+    abandoned: bool,
+    /// The result is in, so senders need not wait.
+    finished: bool,
+}
+
+impl Queue {
+    pub(crate) fn has_capacity(&self) -> bool {
+        self.bytes < QUEUE_BYTES || self.abandoned || self.finished
+    }
+
+    pub(crate) fn pop(&mut self) -> Option<Event> {
+        self.events.pop_front().inspect(|event| self.bytes -= event.weight())
+    }
+
+    pub(crate) fn abandon(&mut self) {
+        self.abandoned = true;
+    }
+
+    pub(super) fn push(&mut self, event: Event) {
+        if matches!(event, Event::Result(_)) {
+            self.finished = true;
+        }
+        if !self.abandoned {
+            self.bytes += event.weight();
+            self.events.push_back(event);
+        }
+    }
+}

@@ -1,0 +1,153 @@
+//! The backend's runs, and the turns within them.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use scopetree::Scope;
+
+use super::inbox::Marks;
+use super::{Signal, State};
+use crate::base::{Error, JobId};
+use crate::data::{Event, Task, Terminal};
+use crate::job::Control;
+
+#[derive(Default)]
+pub(super) struct Turn {
+    /// The scope in which the backend runs.
+    pub(super) connection: Option<Scope>,
+    /// The inbox as it was when that run began.
+    marks: Marks,
+    pub(super) control: Option<Arc<dyn Control>>,
+    pub(super) quiet_time: Option<Duration>,
+    /// Tasks that the backend runs itself.
+    pub(super) backend_tasks: Vec<Task>,
+    pub(super) running: bool,
+    /// The backend has said that it owes nothing, and has done nothing since.
+    pub(super) backend_idle: bool,
+    /// Model calls since the count last started.
+    pub(super) model_calls: u32,
+}
+
+impl State {
+    pub(crate) fn is_in_turn(&self) -> bool {
+        self.turn.running
+    }
+
+    pub(crate) fn is_connected(&self) -> bool {
+        self.turn.connection.is_some()
+    }
+
+    pub(crate) fn wants_turn(&self) -> bool {
+        let stopping = self.closing || self.query.as_ref().is_some_and(|query| query.stopping);
+        !stopping && !self.paused && self.inbox.wants_turn()
+    }
+
+    pub(crate) fn expects_another_turn(&self) -> bool {
+        self.wants_turn() || !self.task_ids().is_empty()
+    }
+
+    /// Opens the scope for a run of the backend under `parent`, if there is input for one.
+    pub(crate) fn connect(&mut self, parent: &Scope) -> Option<Scope> {
+        self.wants_turn().then(|| {
+            self.turn.marks = self.inbox.marks();
+            self.turn.connection.insert(parent.child("backend")).clone()
+        })
+    }
+
+    /// The backend's run is over. Returns its control, to be dropped outside the lock.
+    pub(crate) fn disconnect(
+        &mut self,
+        error: Option<String>,
+        stopped_by_host: bool,
+    ) -> Option<Arc<dyn Control>> {
+        let error = error.filter(|_| !stopped_by_host);
+        if std::mem::take(&mut self.turn.running) || error.is_some() {
+            let text = error.clone().unwrap_or("the turn was cut off".into());
+            let session = self.setup.session.clone();
+            self.log.push(Event::TurnEnded { session, text, is_error: true });
+        }
+        let in_query = self.query.as_ref().is_some_and(|query| query.prompt_taken);
+        if stopped_by_host {
+            // An interrupt from before this query has closed the run that took its prompt.
+            if in_query {
+                self.interrupt_query();
+            }
+        } else if in_query || !self.inbox.has_prompt_since(self.turn.marks) {
+            self.signal(Signal::Ended(error));
+            // Or a backend that cannot start would be restarted for ever.
+            if !self.inbox.has_delivered_since(self.turn.marks) {
+                self.inbox.defer_all();
+            }
+        }
+        let control = self.turn.control.take();
+        self.turn = Turn { model_calls: self.turn.model_calls, ..Turn::default() };
+        self.tasks_changed();
+        self.inbox.take_back_wakes();
+        control
+    }
+
+    pub(crate) fn turn_started(&mut self) {
+        self.turn.backend_idle = false;
+        if !std::mem::replace(&mut self.turn.running, true) {
+            self.log.push(Event::TurnStarted { session: self.setup.session.clone() });
+        }
+        self.signal(Signal::TurnStarted);
+    }
+
+    pub(crate) fn turn_ended(&mut self, terminal: Terminal) {
+        self.turn.running = false;
+        self.turn.backend_idle = false;
+        self.log.push(Event::TurnEnded {
+            session: self.setup.session.clone(),
+            text: terminal.text.clone(),
+            is_error: terminal.is_error,
+        });
+        self.signal(Signal::Terminal(terminal));
+    }
+
+    pub(crate) fn backend_went_idle(&mut self) {
+        self.turn.backend_idle = true;
+        self.confirm();
+    }
+
+    pub(crate) fn count_model_call(&mut self) -> Result<(), Error> {
+        let limit = self.setup.max_turns;
+        if self.turn.model_calls >= limit {
+            let turns = if limit == 1 { "turn" } else { "turns" };
+            return Err(Error::limit(turns, limit as usize, "the answer is not finished"));
+        }
+        self.turn.model_calls += 1;
+        Ok(())
+    }
+
+    /// Ends the query but not its tasks, and closes a backend that has no finer control.
+    /// Returns the run whose turn must end, if one is running.
+    pub(crate) fn interrupt(&mut self) -> Option<(Scope, Option<Arc<dyn Control>>)> {
+        self.interrupt_query();
+        let connection = self.turn.connection.clone().filter(|_| self.turn.running)?;
+        if self.turn.control.is_none() {
+            connection.request_close();
+        }
+        Some((connection, self.turn.control.clone()))
+    }
+
+    /// Returns the control that this replaces, to be dropped outside the lock.
+    pub(crate) fn set_control(&mut self, control: Arc<dyn Control>) -> Option<Arc<dyn Control>> {
+        self.turn.control.replace(control)
+    }
+
+    pub(crate) fn set_quiet_time(&mut self, quiet_time: Option<Duration>) {
+        self.turn.quiet_time = quiet_time;
+    }
+
+    pub(crate) fn set_backend_tasks(&mut self, tasks: Vec<Task>) {
+        self.turn.backend_tasks = tasks;
+        self.tasks_changed();
+    }
+
+    /// The way to stop `task`, if it is one of the backend's.
+    pub(crate) fn control_of(&self, task: &JobId) -> Option<Arc<dyn Control>> {
+        let known = self.turn.backend_tasks.iter().any(|live| live.id == *task);
+        self.turn.control.clone().filter(|_| known)
+    }
+}
