@@ -214,9 +214,8 @@ impl Process {
     /// another. Closing `scope` only lets go of it.
     ///
     /// Any supervised process can be followed and stopped this way while it lives. Its supervisor
-    /// does the signalling, so a stale process id is never used. Only a
-    /// [detached](Command::detached) one leaves its exit behind; any other that has ended shows as
-    /// [lost](Status::supervisor_lost).
+    /// does the signalling, so a stale process id is never used. One that has ended has left its
+    /// exit in the directory.
     pub async fn attach(scope: &Scope, dir: impl Into<PathBuf>) -> Result<Self, AttachError> {
         let path = dir.into();
         let failed = |error| AttachError { path: path.clone(), error };

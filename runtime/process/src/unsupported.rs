@@ -35,6 +35,10 @@ pub(crate) fn still_alive(_: &[Identity]) -> Vec<Identity> {
     Vec::new()
 }
 
+pub(crate) fn collects_lines(_: &Writer) -> bool {
+    false
+}
+
 pub(crate) fn exit_status(_: i32) -> ExitStatus {
     ExitStatus::default()
 }

@@ -8,12 +8,21 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use super::layout::{LOG, Part};
+use super::{
+    disk,
+    layout::{LOG, Part},
+};
 
 const TAIL_FILES: usize = 4;
 /// On a full disk, the head gives back half of itself up to this, and tail files are this small.
 const MOST_GIVEN_BACK: u64 = 8 * 1024 * 1024;
 const SMALL_TAIL: u64 = 16 * 1024;
+/// A disk counts as full once less than an eighth of it, and less than this, is free.
+const MOST_LEFT_FREE: u64 = 64 * 1024 * 1024;
+/// The free space is looked at once a log has this size, and then at these steps.
+const FIRST_SPACE_CHECK: u64 = 64 * 1024;
+const SPACE_CHECK_EVERY: u64 = 512 * 1024;
+const ENOSPC: i32 = 28;
 
 /// Never fails once created: what the disk refuses is counted as dropped.
 #[derive(Debug)]
@@ -25,6 +34,7 @@ pub(crate) struct Capture {
     /// Where each tail file starts, oldest first.
     tails: VecDeque<u64>,
     newest: Option<File>,
+    next_space_check: u64,
     /// Bytes seen so far, kept or not.
     pub(crate) written: u64,
     /// The OS's code for the first write that failed.
@@ -51,6 +61,7 @@ impl Capture {
             tail_limit: (limit / 2 / TAIL_FILES as u64).max(1),
             tails: VecDeque::new(),
             newest: None,
+            next_space_check: FIRST_SPACE_CHECK,
             written: 0,
             error: None,
         })
@@ -81,7 +92,22 @@ impl Capture {
         }
     }
 
+    /// Fails as a full disk does if `bytes` more would take the room that is left for others.
+    fn check_space(&self, bytes: u64) -> io::Result<()> {
+        match disk::space(&self.head) {
+            // Some file systems report no size at all.
+            Some((free, size)) if size > 0 && free < bytes + MOST_LEFT_FREE.min(size / 8) => {
+                Err(io::Error::from_raw_os_error(ENOSPC))
+            }
+            _ => Ok(()),
+        }
+    }
+
     fn write_some(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if self.error.is_none() && self.written >= self.next_space_check {
+            self.next_space_check = self.written + SPACE_CHECK_EVERY;
+            self.check_space(0)?;
+        }
         let end = self.tails.back().map_or(self.head_limit, |start| start + self.tail_limit);
         if self.written >= end || (self.error.is_some() && self.newest.is_none()) {
             self.start_tail()?;
@@ -136,7 +162,9 @@ impl Capture {
         create_private(&self.path(Part::Seam { head: self.head_limit, start }))?;
         while let Some(start) = self.tails.pop_front() {
             let path = self.path(Part::Tail { start });
-            io::copy(&mut File::open(&path)?, &mut self.head)?;
+            let (mut tail, length) = (File::open(&path)?, self.head.metadata()?.len());
+            self.check_space(tail.metadata()?.len())?;
+            io::copy(&mut tail, &mut self.head).inspect_err(|_| drop(self.head.set_len(length)))?;
             fs::remove_file(path)?;
         }
         Ok(())

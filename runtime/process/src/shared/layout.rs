@@ -1,7 +1,7 @@
 //! The files in a process's directory.
 //!
 //! 1. Log files only grow at their end, so a reader needs no lock. The exception is a full
-//!    disk, which cuts the head once; a read under way may then come up short.
+//!    disk, which cuts the head; a read under way may then come up short.
 //! 2. [`LOG`] starts at offset 0 of the output. Its writer holds a lock on it until the end.
 //! 3. Once the head is full, output goes to tail files, named for the offset they start at.
 //!    The oldest is deleted to make room.
@@ -12,7 +12,7 @@
 pub(crate) const LOG: &str = "output.log";
 /// The supervisor's socket, while it runs.
 pub(crate) const CONTROL: &str = "control";
-/// The last report of a detached process.
+/// The latest report, padded with spaces.
 pub(crate) const STATUS: &str = "status";
 
 /// A log file other than [`LOG`].

@@ -6,10 +6,16 @@
 #[cfg(unix)]
 pub(crate) mod capture;
 #[cfg(unix)]
+pub(crate) mod disk;
+#[cfg(unix)]
 pub(crate) mod launch;
 pub(crate) mod layout;
 #[cfg(target_os = "linux")]
+pub(crate) mod oom;
+#[cfg(target_os = "linux")]
 pub(crate) mod procfs;
+#[cfg(unix)]
+pub(crate) mod record;
 pub(crate) mod report;
 #[cfg(unix)]
 pub(crate) mod spec;

@@ -11,7 +11,7 @@ mod sys;
 
 use std::{
     fs::{self, File},
-    io::{self, Read, Write},
+    io::{self, Read},
     os::unix::net::UnixStream,
     time::{Duration, Instant},
 };
@@ -21,9 +21,9 @@ use self::{
     sys::{Reaped, Signals, Watch},
 };
 use crate::shared::{
-    capture::{Capture, create_private},
-    layout::STATUS,
-    procfs,
+    capture::Capture,
+    oom, procfs,
+    record::Record,
     report::{Identity, MAX_NAMED, Report},
     spec::{Ends, Spec},
     stopping::{Signal, Step, Stopping},
@@ -59,6 +59,7 @@ pub(crate) fn main() -> io::Result<()> {
         signals,
         clients: Clients::new(host),
         output: None,
+        record: Record::default(),
         report: Report { supervisor: std::process::id().cast_signed(), ..Report::default() },
         stopping: Stopping::No,
         started: Instant::now(),
@@ -83,6 +84,7 @@ struct Supervisor {
     signals: Signals,
     clients: Clients,
     output: Option<Output>,
+    record: Record,
     report: Report,
     stopping: Stopping,
     started: Instant,
@@ -105,7 +107,16 @@ impl Supervisor {
         if self.spec.detached && self.clients.host_has_hung_up() {
             return;
         }
-        match self.spec.launch(ends) {
+        if !self.spec.temporary {
+            self.record = Record::reserve(&self.spec.dir);
+        }
+        // Raised here, so that the leader has it before it can start a child.
+        let raised = oom::raise("self");
+        let launched = self.spec.launch(ends);
+        if let Ok(raised) = raised {
+            raised.undo();
+        }
+        match launched {
             Ok((leader, source)) => {
                 sys::set_nonblocking(&source);
                 self.report.leader = leader;
@@ -125,7 +136,6 @@ impl Supervisor {
         let mut told = Report::default();
         let mut line = String::new();
         let mut quiet_until = Instant::now();
-        let mut saved = false;
         loop {
             let mut stops = self.clients.receive();
             let abandoned = !self.spec.detached && !self.clients.has_host();
@@ -148,9 +158,7 @@ impl Supervisor {
             if self.advance_stop(now) == Some(Step::GiveUp) && abandoned {
                 return;
             }
-            if self.report.finished() && !std::mem::replace(&mut saved, true) {
-                self.save();
-            }
+            self.save();
 
             let grew = std::mem::replace(&mut told.written, self.report.written);
             let due = grew != self.report.written && now >= quiet_until;
@@ -268,18 +276,8 @@ impl Supervisor {
         }
     }
 
-    /// Leaves the outcome of a detached process for a host that comes later.
-    fn save(&self) {
-        if !self.spec.detached {
-            return;
-        }
-        let draft = self.spec.dir.join("status.new");
-        let _ = fs::remove_file(&draft);
-        let _ = create_private(&draft).and_then(|mut file| {
-            file.write_all(self.report.encode().as_bytes())?;
-            file.sync_data()?;
-            fs::rename(&draft, self.spec.dir.join(STATUS))
-        });
+    fn save(&mut self) {
+        self.record.save(&self.report, self.spec.detached && self.report.finished());
     }
 
     fn leave(mut self) {

@@ -15,6 +15,7 @@ use crate::{
     process::Link,
     shared::{
         capture::Capture,
+        record::Record,
         report::{Identity, Report},
         spec::{Ends, Spec},
         stopping::{Signal, Step, Stopping},
@@ -52,6 +53,7 @@ pub(crate) struct Group {
     leader: Child,
     source: Reader,
     capture: Option<Capture>,
+    record: Record,
     report: Report,
     stopping: Stopping,
     started: Instant,
@@ -61,8 +63,11 @@ impl Group {
     pub(super) fn start(command: &Command, spec: &Spec, ends: Ends) -> Result<Self, SpawnError> {
         let capture = Capture::create(&spec.dir, spec.limit)
             .map_err(|error| SpawnError::Log { path: spec.dir.clone(), error })?;
+        let record = if spec.temporary { Record::default() } else { Record::reserve(&spec.dir) };
         let (pid, source) = spec.launch(ends).map_err(|error| command.launch_error(error))?;
         let leader = Child::new(pid);
+        #[cfg(target_os = "linux")]
+        drop(crate::shared::oom::raise(&pid.to_string()));
         let source = rustix::io::ioctl_fionbio(&source, true)
             .map_err(io::Error::from)
             .and_then(|()| Reader::from_file_unchecked(source))
@@ -72,6 +77,7 @@ impl Group {
             leader,
             source,
             capture: Some(capture),
+            record,
             report: Report { leader: pid, ..Report::default() },
             stopping: Stopping::No,
             started: Instant::now(),
@@ -106,6 +112,7 @@ impl Group {
             }
             self.look();
             self.advance_stop();
+            self.record.save(&self.report, false);
             let until_step = self.stopping.wait(Instant::now()).unwrap_or(pause);
             next_look = tokio::time::Instant::now() + pause.min(until_step);
         }

@@ -87,6 +87,12 @@ pub(crate) fn still_alive(known: &[Identity]) -> Vec<Identity> {
     known.cloned().collect()
 }
 
+/// Whether the terminal is in canonical mode, where it keeps input until a line ends.
+pub(crate) fn collects_lines(terminal: &Writer) -> bool {
+    use rustix::termios::{LocalModes, tcgetattr};
+    tcgetattr(terminal).is_ok_and(|modes| modes.local_modes.contains(LocalModes::ICANON))
+}
+
 pub(crate) fn exit_status(raw: i32) -> ExitStatus {
     ExitStatus::from_raw(raw)
 }

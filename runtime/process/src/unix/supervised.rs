@@ -23,8 +23,9 @@ use crate::{
     process::Link,
     shared::{
         launch::{NULL, Stream},
-        layout::{CONTROL, LOG, STATUS},
+        layout::{CONTROL, LOG},
         procfs::{self, Entry},
+        record::Record,
         report::Report,
         spec::{Ends, Spec},
         stopping::{KILL_PATIENCE, Signal},
@@ -89,8 +90,8 @@ impl Connection {
         if heard.tree_empty || heard.log_error.or(heard.launch_error).is_some() {
             return;
         }
-        let saved = fs::read_to_string(self.dir.join(STATUS)).ok();
-        let mut last = saved.and_then(|line| Report::decode(&line)).unwrap_or(heard.clone());
+        let saved = Record::read(&self.dir).filter(|saved| heard.leader == 0 || saved.finished());
+        let mut last = saved.unwrap_or(heard.clone());
         if !last.tree_empty {
             tracing::warn!(pid = last.leader, "a process has lost its supervisor");
             // Numbers from a file may be from before a reboot, so only what we heard is acted on.

@@ -78,6 +78,27 @@ on_both! {
         assert_eq!(fs::read_to_string(t.dir.join("rest"))?, "no newline");
     }
 
+    async fn lines_of_any_length_reach_a_terminal_whole(t) {
+        let mut random = fastrand::Rng::with_seed(1);
+        let lengths = [6001, 3999, 4000, 4001, 0, 4095, 4096, 8000, 100_000];
+        let lines = lengths.map(|n| (0..n).map(|_| random.choice(['a', 'b', 'é', '\t']).unwrap()).collect());
+        let sent = lines.map(|line: String| line + "\n").concat() + &"x".repeat(4000);
+        for mode in ["icanon", "-icanon"] {
+            let script = format!("stty {mode} -echo; echo ready; head -c {} >got", sent.len());
+            let process = t.shell(&script).stdin(Stdin::Pty).spawn(&t.scope).await?;
+            until_text(&process, "ready").await;
+            let (mut stdin, mut rest) = (process.take_stdin().unwrap(), sent.as_bytes());
+            while let Some(part) = rest.split_off(..random.usize(1..9000).min(rest.len())).filter(|p| !p.is_empty()) {
+                stdin.write_all(part).await?;
+            }
+            if mode == "icanon" {
+                stdin.shutdown().await?;
+            }
+            process.wait_finished().await;
+            assert!(fs::read_to_string(t.dir.join("got"))? == sent, "{mode}");
+        }
+    }
+
     async fn control_c_on_a_terminal_interrupts(t) {
         let process = t.shell("exec sleep 300").stdin(Stdin::Pty).spawn(&t.scope).await?;
         until_sleeping(&process, 1).await;

@@ -4,6 +4,7 @@
 #[macro_use]
 mod support;
 
+mod disk;
 mod hosts;
 mod input;
 mod output;

@@ -69,21 +69,4 @@ on_both! {
         process.stop(NEVER).await?;
         assert_gone(&pids);
     }
-
-    #[ignore = "needs root, to mount a small disk in a namespace of its own"]
-    async fn a_full_disk_drops_output_and_spares_the_job(t) {
-        if !t.alone(&["unshare", "--mount"]).await { return Ok(()) }
-        assert_eq!(t.text_of("mkdir small && mount -t tmpfs -o size=256k small small").await?, "");
-        let script = "echo FIRST; head -c 5000000 /dev/zero && echo LAST && exit 7";
-        let process = t.finish(t.shell(script).log_dir(t.dir.join("small/log"))).await?;
-        let (status, chunk) = (process.status(), process.output().read(0, 100)?);
-        assert_eq!((status.exit_code(), &*chunk.data), (Some(7), "FIRST\n"));
-        assert!(status.capture_error.unwrap().contains("No space left"));
-        assert_eq!(process.output().read_tail(0, 100)?.data, "LAST\n");
-        let files = std::fs::read_dir(t.dir.join("small/log"))?;
-        let kept: u64 = files.filter_map(|file| Some(file.ok()?.metadata().ok()?.len())).sum();
-        assert_eq!(chunk.dropped_bytes, 5_000_011 - kept);
-        // There is room again for whoever records the result.
-        std::fs::write(t.dir.join("small/result"), [0; 32 * 1024])?;
-    }
 }

@@ -43,6 +43,15 @@ on_both! {
         assert_eq!(children(), "");
     }
 
+    async fn a_job_is_ended_before_its_host_when_memory_runs_out(t) {
+        let score = |pid: &str| -> i32 {
+            fs::read_to_string(format!("/proc/{pid}/oom_score_adj")).unwrap().trim().parse().unwrap()
+        };
+        let (process, own) = (t.start("exec sleep 300").await?, score("self"));
+        assert_eq!(score(&process.pid().to_string()), 1000.min(own + 500));
+        assert_eq!(score(&stat(process.pid()).unwrap()[1]), own, "its parent's is not raised");
+    }
+
     async fn a_temporary_log_goes_with_its_last_handle(t) {
         let output = t.finish(t.shell("true")).await?.output().clone();
         let path = output.path();
