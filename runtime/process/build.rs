@@ -1,8 +1,8 @@
-//! Compiles the supervisor, which the library embeds and runs from memory.
+//! Compiles the supervisor, which the library embeds.
 
 use std::{env, fs, path::PathBuf, process::Command};
 
-/// The supervisor declares its own system calls, with the numbers that these share.
+/// The supervisor declares its own system calls, with the numbers that these share on Linux.
 const ARCHITECTURES: &[&str] =
     &["aarch64", "arm", "loongarch64", "powerpc64", "riscv64", "s390x", "x86", "x86_64"];
 
@@ -14,9 +14,13 @@ fn main() {
     let image = PathBuf::from(var("OUT_DIR")).join("supervisor");
     // An empty image tells the library to use process groups.
     let go_without = || fs::write(&image, []).expect("OUT_DIR is writable");
-    if var("CARGO_CFG_TARGET_OS") != "linux"
-        || !ARCHITECTURES.contains(&var("CARGO_CFG_TARGET_ARCH").as_str())
-    {
+    let is_supported = match var("CARGO_CFG_TARGET_OS").as_str() {
+        "linux" => ARCHITECTURES.contains(&var("CARGO_CFG_TARGET_ARCH").as_str()),
+        "macos" => true,
+        "freebsd" => var("CARGO_CFG_TARGET_POINTER_WIDTH") == "64",
+        _ => false,
+    };
+    if !is_supported {
         return go_without();
     }
 
@@ -34,6 +38,8 @@ fn main() {
     };
     rustc.args(flags.split('\x1f').filter(|flag| !flag.is_empty() && !instruments(flag)));
     rustc.args(["-Copt-level=s", "-Cpanic=abort", "-Cstrip=symbols", "-Ccodegen-units=1"]);
+    // It runs with no environment, so it could not find a shared `std`.
+    rustc.arg("-Cprefer-dynamic=no");
 
     // Every job pays for loading libgcc_s, so link its unwinder in where the toolchain can.
     let mut lean = Command::new(rustc.get_program());
@@ -47,8 +53,10 @@ fn main() {
         return;
     }
     let errors = String::from_utf8_lossy(&built.stderr);
-    // `cargo check` for another target works without its linker, and must go on working.
-    assert!(var("TARGET") != var("HOST"), "the supervisor did not compile:\n{errors}");
+    // `cargo check` for another target works without its linker, and must go on working. So must
+    // a build on a system where the supervisor is not tested.
+    let is_tested = var("TARGET") == var("HOST") && var("CARGO_CFG_TARGET_OS") == "linux";
+    assert!(!is_tested, "the supervisor did not compile:\n{errors}");
     let reason = errors.lines().next().unwrap_or_default();
     println!("cargo::warning=no supervisor for this target, so jobs use process groups: {reason}");
     go_without();

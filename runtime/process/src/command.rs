@@ -10,28 +10,7 @@ use std::{
 
 use scopetree::Scope;
 
-use crate::{Process, output::Dir};
-
-/// How a process tree is held together.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Containment {
-    /// Under a small supervisor process, on Linux. Nothing escapes by `setsid` or a double fork,
-    /// and the tree ends when the host dies, even by SIGKILL.
-    Supervisor,
-    /// In a process group. A process that leaves the group is neither seen nor stopped, and
-    /// nothing ends the group if the host is killed.
-    ProcessGroup,
-}
-
-impl fmt::Display for Containment {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Supervisor => "supervisor",
-            Self::ProcessGroup => "process_group",
-        })
-    }
-}
+use crate::{Containment, Process, output::Dir, sys};
 
 /// What a process reads from. It is never the host's own stdin.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -43,6 +22,7 @@ pub enum Stdin {
     /// A pipe, written through [`Process::take_stdin`].
     Pipe,
     /// A new terminal of 40 rows and 120 columns, which also takes the output and echoes input.
+    /// Not on Windows.
     Pty,
 }
 
@@ -140,8 +120,15 @@ impl Command {
 
     /// Runs a script of any size, unchanged, in `bash`, or in `sh` where there is none. The shell
     /// is found whatever `PATH` says. Arguments become `$1` and so on.
+    ///
+    /// On Windows it runs in Git's bash, else in PowerShell, else as a batch file in `cmd`.
     pub fn shell(script: impl Into<String>) -> Self {
         Self::with_target("shell".to_owned(), Target::Script(script.into()))
+    }
+
+    /// Which language [`shell`](Self::shell) takes here: `bash`, `sh`, `powershell` or `cmd`.
+    pub fn shell_name() -> &'static str {
+        sys::shell_name()
     }
 
     fn with_target(name: String, target: Target) -> Self {
@@ -195,13 +182,15 @@ impl Command {
         mut self,
         vars: impl IntoIterator<Item = (impl Into<OsString>, impl Into<OsString>)>,
     ) -> Self {
-        self.env.extend(vars.into_iter().map(|(name, value)| (name.into(), Some(value.into()))));
+        for (name, value) in vars {
+            set_variable(&mut self.env, name.into(), Some(Some(value.into())));
+        }
         self
     }
 
     /// Removes an environment variable, inherited or set.
     pub fn env_remove(mut self, name: impl Into<OsString>) -> Self {
-        self.env.insert(name.into(), None);
+        set_variable(&mut self.env, name.into(), Some(None));
         self
     }
 
@@ -246,7 +235,8 @@ impl Command {
         self
     }
 
-    /// Insists on a containment. The default is the best that the system has.
+    /// Insists on a containment: where the system refuses it, the spawn fails with
+    /// [`SpawnError::Unsupported`]. The default is the best one that restricts nothing.
     pub fn containment(mut self, containment: Containment) -> Self {
         self.containment = Some(containment);
         self
@@ -273,14 +263,13 @@ impl Command {
             vars.extend(std::env::vars_os());
         }
         for (name, value) in &self.env {
-            match value {
-                None => drop(vars.remove(name)),
-                Some(_) if name.is_empty() || name.as_encoded_bytes().contains(&b'=') => {
-                    let message = format!("{name:?} cannot name an environment variable");
-                    return Err(SpawnError::Invalid(message));
-                }
-                Some(value) => drop(vars.insert(name.clone(), value.clone())),
+            // Windows keeps each drive's directory in a variable such as `=C:`.
+            let checked = name.as_encoded_bytes().iter().skip(usize::from(cfg!(windows)));
+            if value.is_some() && (name.is_empty() || checked.copied().any(|byte| byte == b'=')) {
+                let message = format!("{name:?} cannot name an environment variable");
+                return Err(SpawnError::Invalid(message));
             }
+            set_variable(&mut vars, name.clone(), value.clone());
         }
         Ok(vars)
     }
@@ -305,6 +294,12 @@ impl Command {
         created.map_err(|error| SpawnError::Log { path: path(), error })
     }
 
+    /// The error for a containment that was asked for and cannot be had.
+    pub(crate) fn refusal(&self, reason: impl fmt::Display) -> SpawnError {
+        let name = self.containment.map_or("default", |asked| asked.mode().name());
+        SpawnError::Unsupported(format!("the {name} containment is not available here: {reason}"))
+    }
+
     pub(crate) fn launch_error(&self, error: impl Into<io::Error>) -> SpawnError {
         let program = match &self.target {
             Target::Program(program) => program.display().to_string(),
@@ -312,4 +307,15 @@ impl Command {
         };
         SpawnError::Launch { program, error: error.into() }
     }
+}
+
+/// Sets or removes a variable. Windows ignores the case of their names.
+fn set_variable<T>(vars: &mut BTreeMap<OsString, T>, name: OsString, value: Option<T>) {
+    if cfg!(windows) {
+        vars.retain(|other, _| !other.eq_ignore_ascii_case(&name));
+    }
+    match value {
+        Some(value) => vars.insert(name, value),
+        None => vars.remove(&name),
+    };
 }

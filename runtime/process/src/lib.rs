@@ -19,28 +19,27 @@
 //! ```
 //!
 //! Three facts are kept apart, in [`Status`]: the leader has exited, the output has ended, and the
-//! tree is empty. [`Containment`] says how the tree is held together. On Windows, spawning fails
-//! with [`SpawnError::Unsupported`].
+//! tree is empty. [`Containment`] says how the tree is held together.
 //!
 //! The tokio runtime needs its I/O and time drivers.
 
-// Where nothing can be spawned, the types exist and little uses them.
-#![cfg_attr(not(unix), allow(dead_code))]
-
 mod command;
+mod containment;
+mod direct;
 mod output;
 mod pipes;
 mod process;
 mod shared;
 mod status;
-#[cfg(target_os = "linux")]
+#[cfg(unix)]
 mod supervisor;
 #[cfg_attr(unix, path = "unix/mod.rs")]
-#[cfg_attr(not(unix), path = "unsupported.rs")]
+#[cfg_attr(windows, path = "windows/mod.rs")]
 mod sys;
 
 pub use self::{
-    command::{Command, Containment, SpawnError, Stdin},
+    command::{Command, SpawnError, Stdin},
+    containment::Containment,
     output::{Chunk, Output, render},
     pipes::{InputPipe, OutputPipe},
     process::{AttachError, ExitUnknown, Process, StopError},

@@ -202,6 +202,9 @@ impl Process {
             let path = process.output.dir().to_owned();
             return Err(SpawnError::Log { path, error: io::Error::from_raw_os_error(code) });
         }
+        if let Some(code) = report.refusal {
+            return Err(command.refusal(io::Error::from_raw_os_error(code)));
+        }
         match report.launch_error {
             Some(code) => Err(command.launch_error(io::Error::from_raw_os_error(code))),
             None if report.leader != 0 => Ok(process),
@@ -216,6 +219,10 @@ impl Process {
     /// Any supervised process can be followed and stopped this way while it lives. Its supervisor
     /// does the signalling, so a stale process id is never used. One that has ended has left its
     /// exit in the directory.
+    ///
+    /// If its supervisor has died, or the host of its process group, it shows as
+    /// [lost](Status::supervisor_lost), and attaching kills what can be proved to be left of it.
+    /// [`stop`](Self::stop) then names the rest. On Windows, only an ended process is found.
     pub async fn attach(scope: &Scope, dir: impl Into<PathBuf>) -> Result<Self, AttachError> {
         let path = dir.into();
         let failed = |error| AttachError { path: path.clone(), error };
@@ -242,9 +249,7 @@ impl Process {
 
     /// How this tree is held together.
     pub fn containment(&self) -> Containment {
-        let report = self.control.reports.borrow();
-        let supervised = report.supervisor != 0 || report.lost;
-        if supervised { Containment::Supervisor } else { Containment::ProcessGroup }
+        Containment::of(self.control.reports.borrow().mode)
     }
 
     /// What is known now.
@@ -292,6 +297,7 @@ impl Process {
     }
 
     /// Sends TERM and CONT to the whole tree, KILL after `grace`, and returns once it is empty.
+    /// Windows has no TERM, so there the tree is ended at once.
     ///
     /// [`Status::stopped`] tells whether the stop came in time to matter; a tree that is already
     /// empty gets no signal. Once polled, the stop goes on although this future is dropped.

@@ -62,7 +62,7 @@ impl Status {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Member {
-    /// Its process id. On systems other than Linux, one member stands for the whole group.
+    /// Its process id. Where processes cannot be listed, one member stands for the whole group.
     pub pid: u32,
     /// Its name, as the OS has it.
     pub name: String,

@@ -4,12 +4,11 @@ use std::{
     collections::VecDeque,
     fs::{self, File},
     io::{self, Write},
-    os::unix::fs::OpenOptionsExt,
     path::{Path, PathBuf},
 };
 
 use super::{
-    disk,
+    files::{self, DISK_FULL, create_private},
     layout::{LOG, Part},
 };
 
@@ -22,7 +21,6 @@ const MOST_LEFT_FREE: u64 = 64 * 1024 * 1024;
 /// The free space is looked at once a log has this size, and then at these steps.
 const FIRST_SPACE_CHECK: u64 = 64 * 1024;
 const SPACE_CHECK_EVERY: u64 = 512 * 1024;
-const ENOSPC: i32 = 28;
 
 /// Never fails once created: what the disk refuses is counted as dropped.
 #[derive(Debug)]
@@ -41,10 +39,6 @@ pub(crate) struct Capture {
     pub(crate) error: Option<i32>,
 }
 
-pub(crate) fn create_private(path: &Path) -> io::Result<File> {
-    File::options().write(true).create_new(true).mode(0o600).open(path)
-}
-
 fn is_full_disk(error: &io::Error) -> bool {
     matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
 }
@@ -52,8 +46,8 @@ fn is_full_disk(error: &io::Error) -> bool {
 impl Capture {
     pub(crate) fn create(dir: &Path, limit: u64) -> io::Result<Self> {
         let head = create_private(&dir.join(LOG))?;
-        // Only followers in other processes need the lock, and some file systems have none.
-        let _ = head.lock();
+        // Only followers in other processes need it.
+        files::lock(&head);
         Ok(Self {
             dir: dir.to_owned(),
             head,
@@ -94,10 +88,10 @@ impl Capture {
 
     /// Fails as a full disk does if `bytes` more would take the room that is left for others.
     fn check_space(&self, bytes: u64) -> io::Result<()> {
-        match disk::space(&self.head) {
+        match files::space(&self.dir) {
             // Some file systems report no size at all.
             Some((free, size)) if size > 0 && free < bytes + MOST_LEFT_FREE.min(size / 8) => {
-                Err(io::Error::from_raw_os_error(ENOSPC))
+                Err(io::Error::from_raw_os_error(DISK_FULL))
             }
             _ => Ok(()),
         }
@@ -153,7 +147,7 @@ impl Capture {
         if sync {
             let _ = self.head.sync_data();
         }
-        let _ = self.head.unlock();
+        files::unlock(self.head);
     }
 
     /// Rule 4.

@@ -11,24 +11,15 @@ use std::{
     ptr,
 };
 
-/// Room for a C structure whose fields we never touch. glibc's largest here takes 336 bytes.
-#[repr(C, align(16))]
-pub(crate) struct Opaque([u8; 512]);
+use super::abi::{self, O_RDWR, Opaque, POSIX_SPAWN_SETSIGDEF, POSIX_SPAWN_SETSIGMASK};
 
-impl Opaque {
-    pub(crate) const fn new() -> Self {
-        Self([0; 512])
-    }
-}
-
-#[cfg(any(target_os = "linux", target_os = "android"))]
-const NEW_SESSION_DEFAULT_SIGNALS: c_short = 0x80 | 0x04 | 0x08;
-#[cfg(target_vendor = "apple")]
-const NEW_SESSION_DEFAULT_SIGNALS: c_short = 0x400 | 0x04 | 0x08;
+#[cfg(any(target_os = "linux", target_os = "android", target_vendor = "apple"))]
+const NEW_SESSION: c_int = abi::POSIX_SPAWN_SETSID;
 /// The BSDs have no flag for a session, so this asks for a process group.
 #[cfg(not(any(target_os = "linux", target_os = "android", target_vendor = "apple")))]
-const NEW_SESSION_DEFAULT_SIGNALS: c_short = 0x02 | 0x10 | 0x20;
-const O_RDWR: c_int = 2;
+const NEW_SESSION: c_int = abi::POSIX_SPAWN_SETPGROUP;
+const NEW_SESSION_DEFAULT_SIGNALS: c_short =
+    (NEW_SESSION | POSIX_SPAWN_SETSIGDEF | POSIX_SPAWN_SETSIGMASK) as c_short;
 
 unsafe extern "C" {
     fn posix_spawn(

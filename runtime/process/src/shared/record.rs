@@ -6,7 +6,7 @@ use std::{
     path::Path,
 };
 
-use super::{capture::create_private, layout::STATUS, report::Report};
+use super::{files::create_private, layout::STATUS, report::Report};
 
 /// The file always has this size and is rewritten in place, so a full disk cannot refuse it.
 const SIZE: usize = 2048;

@@ -11,16 +11,23 @@ use std::{
     path::PathBuf,
 };
 
-use super::launch::{NULL, Program, Stream};
+use super::{
+    launch::{NULL, Program, Stream},
+    report::Mode,
+};
 
 /// Changes with the encoding, since a supervisor may be installed apart from its host.
 const VERSION: &[u8] = b"1";
+/// A supervisor that knows no modes must refuse one that it would ignore.
+const VERSION_WITH_MODES: &[u8] = b"2";
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Spec {
     pub(crate) program: Program,
     pub(crate) dir: PathBuf,
     pub(crate) limit: u64,
+    /// `None` for the best that works.
+    pub(crate) mode: Option<Mode>,
     /// The device of the pseudo-terminal to run on.
     pub(crate) terminal: Option<CString>,
     pub(crate) stdin_piped: bool,
@@ -39,27 +46,43 @@ pub(crate) struct Ends {
     pub(crate) output: Option<OwnedFd>,
 }
 
+/// The leader's side of its pipes, of which a terminal has none.
+pub(crate) struct Streams {
+    ends: Ends,
+    captured: Option<OwnedFd>,
+}
+
 impl Spec {
-    /// Starts the leader. Returns its pid and the source of the output to capture.
-    pub(crate) fn launch(&self, ends: Ends) -> io::Result<(i32, File)> {
-        if let Some(terminal) = &self.terminal {
+    /// Returns what the leader gets, and the source of the output to capture.
+    pub(crate) fn connect(&self, ends: Ends) -> io::Result<(Streams, File)> {
+        if self.terminal.is_some() {
             let master = ends.output.ok_or(io::ErrorKind::InvalidInput)?;
-            return Ok((self.program.launch([Stream::Open(terminal); 3])?, master.into()));
+            return Ok((Streams { ends: Ends::default(), captured: None }, master.into()));
         }
         let (reader, writer) = io::pipe()?;
-        let captured = Stream::Fd(writer.as_fd());
-        let stdin = ends.input.as_ref().map_or(NULL, |fd| Stream::Fd(fd.as_fd()));
-        let stdout = ends.output.as_ref().map_or(captured, |fd| Stream::Fd(fd.as_fd()));
-        Ok((self.program.launch([stdin, stdout, captured])?, OwnedFd::from(reader).into()))
+        Ok((Streams { ends, captured: Some(writer.into()) }, OwnedFd::from(reader).into()))
+    }
+
+    /// Starts the leader, and returns its pid.
+    pub(crate) fn launch(&self, Streams { ends, captured }: Streams) -> io::Result<i32> {
+        if let Some(terminal) = &self.terminal {
+            return self.program.launch([Stream::Open(terminal); 3]);
+        }
+        let streams =
+            [ends.input.as_ref(), ends.output.as_ref().or(captured.as_ref()), captured.as_ref()];
+        self.program.launch(streams.map(|end| end.map_or(NULL, |fd| Stream::Fd(fd.as_fd()))))
     }
 
     /// A length, then fields separated by NUL.
     pub(crate) fn encode(&self) -> Vec<u8> {
         let Program { path, cwd, argv, env } = &self.program;
         let flags = [self.stdin_piped, self.stdout_piped, self.detached, self.temporary];
-        let flags = flags.map(|flag| b'0' + u8::from(flag));
+        let mut flags = flags.map(|flag| b'0' + u8::from(flag)).to_vec();
+        flags.extend(self.mode.map_or("", Mode::name).bytes());
+        let is_new = self.mode.is_some_and(|mode| mode != Mode::Supervisor);
+        let version = if is_new { VERSION_WITH_MODES } else { VERSION };
         let (limit, argc) = (self.limit.to_string(), argv.len().to_string());
-        let mut fields = vec![VERSION, &flags, limit.as_bytes(), argc.as_bytes()];
+        let mut fields = vec![version, &flags, limit.as_bytes(), argc.as_bytes()];
         fields.push(self.dir.as_os_str().as_bytes());
         fields.push(self.terminal.as_deref().unwrap_or_default().to_bytes());
         fields.extend([path, cwd].into_iter().chain(argv).chain(env).map(CString::as_bytes));
@@ -73,7 +96,17 @@ impl Spec {
         body.resize(u64::from_le_bytes(length).try_into().ok()?, 0);
         from.read_exact(&mut body).ok()?;
         let fields: Vec<_> = body.split(|byte| *byte == 0).collect();
-        let [VERSION, flags, limit, argc, dir, terminal, path, cwd, ref rest @ ..] = fields[..]
+        let [
+            VERSION | VERSION_WITH_MODES,
+            flags,
+            limit,
+            argc,
+            dir,
+            terminal,
+            path,
+            cwd,
+            ref rest @ ..,
+        ] = fields[..]
         else {
             return None;
         };
@@ -87,6 +120,7 @@ impl Spec {
             program: Program { path, cwd, argv: strings(argv), env: strings(env) },
             dir: OsStr::from_bytes(dir).into(),
             limit: number(limit)?,
+            mode: Mode::parse(str::from_utf8(flags.get(4..)?).ok()?),
             terminal: (!terminal.is_empty()).then(|| string(terminal)),
             stdin_piped: flag(0),
             stdout_piped: flag(1),

@@ -1,12 +1,9 @@
 //! The host that started the supervisor, and whoever attached later.
 
 use std::{
-    fs::{self, File},
+    env, fs,
     io::{self, Read, Write},
-    os::{
-        fd::AsRawFd,
-        unix::net::{UnixListener, UnixStream},
-    },
+    os::unix::net::{UnixListener, UnixStream},
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -75,10 +72,11 @@ impl Clients {
     }
 
     pub(super) fn listen(&mut self, dir: &Path) -> io::Result<()> {
-        // A socket's path holds about 100 bytes, so it goes through the directory's descriptor.
-        let opened = File::open(dir)?;
-        let path = format!("/proc/self/fd/{}/{CONTROL}", opened.as_raw_fd());
-        let listener = UnixListener::bind(path)?;
+        // A socket's path holds about 100 bytes, so it is bound from within the directory.
+        env::set_current_dir(dir)?;
+        let listener = UnixListener::bind(CONTROL);
+        env::set_current_dir("/")?;
+        let listener = listener?;
         listener.set_nonblocking(true)?;
         self.listener = Some((listener, dir.join(CONTROL)));
         Ok(())

@@ -1,56 +1,69 @@
-//! The Linux calls that `std` lacks.
+//! The system calls that `std` lacks.
 
 #![allow(unsafe_code, reason = "the supervisor is built without crates")]
 
 use std::{
-    ffi::{c_int, c_long, c_short, c_ulong},
+    ffi::c_int,
     fs::File,
-    io::{self, Read},
-    os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd},
-    ptr,
+    io,
+    os::fd::{AsFd, AsRawFd, OwnedFd},
     time::Duration,
 };
 
-use crate::shared::launch::{Opaque, sigfillset};
+#[cfg(target_os = "linux")]
+use crate::shared::abi::linux::{F_SETPIPE_SZ, PR_SET_NAME, SYS_close_range};
+use crate::shared::abi::{
+    CLD_DUMPED, CLD_EXITED, CLD_KILLED, ChildInfo, F_SETFL, O_NONBLOCK, P_PID, POLLHUP, POLLIN,
+    POLLOUT, PollCount, PollFd, WEXITED, WNOHANG, WNOWAIT, WaitId,
+};
 
-const SIGINT: u32 = 2;
-const SIGTERM: u32 = 15;
-const O_NONBLOCK: c_int = 0o4000;
-const O_CLOEXEC: c_int = 0o2_000_000;
-const F_SETFL: c_int = 4;
-const F_SETPIPE_SZ: c_int = 1031;
-const PR_SET_NAME: c_int = 15;
-const PR_SET_CHILD_SUBREAPER: c_int = 36;
-const SYS_CLOSE_RANGE: c_long = 436;
-const WNOHANG: c_int = 1;
-/// Also waits for children that were cloned with an unusual exit signal.
-const WALL: c_int = 0x4000_0000;
+/// How far descriptors are closed one by one, where no call closes them all.
+const USUAL_DESCRIPTORS: c_int = 1024;
 
 unsafe extern "C" {
-    fn prctl(option: c_int, ...) -> c_int;
+    #[cfg(target_os = "linux")]
+    pub(super) fn prctl(option: c_int, ...) -> c_int;
+    #[cfg(target_os = "linux")]
+    fn syscall(number: std::ffi::c_long, ...) -> std::ffi::c_long;
     fn fcntl(fd: c_int, command: c_int, ...) -> c_int;
-    fn syscall(number: c_long, ...) -> c_long;
-    fn sigprocmask(how: c_int, set: &Opaque, old: *mut Opaque) -> c_int;
-    fn signalfd(fd: c_int, set: &Opaque, flags: c_int) -> c_int;
-    fn poll(fds: *mut Watch, count: c_ulong, timeout_ms: c_int) -> c_int;
-    fn fork() -> c_int;
+    fn poll(fds: *mut Watch, count: PollCount, timeout_ms: c_int) -> c_int;
+    #[link_name = "fork"]
+    fn fork_process() -> c_int;
     fn dup2(from: c_int, to: c_int) -> c_int;
-    safe fn waitpid(pid: c_int, status: &mut c_int, options: c_int) -> c_int;
-    pub(super) safe fn kill(pid: c_int, signal: c_int) -> c_int;
+    fn close(fd: c_int) -> c_int;
+    safe fn waitid(kind: c_int, id: WaitId, info: &mut ChildInfo, options: c_int) -> c_int;
+    pub(super) safe fn waitpid(pid: c_int, status: &mut c_int, options: c_int) -> c_int;
 }
 
-fn check(code: c_int) -> io::Result<c_int> {
+pub(super) fn check(code: c_int) -> io::Result<c_int> {
     if code < 0 { Err(io::Error::last_os_error()) } else { Ok(code) }
 }
 
 /// Closes what the host leaked to us, so that neither we nor the job hold it open.
 pub(super) fn close_inherited() {
-    // SAFETY: called first thing, when nothing owns a descriptor above 2.
-    unsafe { syscall(SYS_CLOSE_RANGE, 3 as c_long, c_long::from(c_int::MAX), 0 as c_long) };
+    #[cfg(target_os = "linux")]
+    {
+        let [first, last, flags] = [3, c_int::MAX, 0].map(std::ffi::c_long::from);
+        // SAFETY: called first thing, when nothing owns a descriptor above 2.
+        if unsafe { syscall(SYS_close_range, first, last, flags) } == 0 {
+            return;
+        }
+    }
+    for fd in 3..USUAL_DESCRIPTORS {
+        // SAFETY: as above.
+        unsafe { close(fd) };
+    }
+}
+
+/// A program that runs from memory would be listed by its descriptor's number.
+#[cfg(target_os = "linux")]
+pub(super) fn set_name() {
+    // SAFETY: the option takes a C string.
+    unsafe { prctl(PR_SET_NAME, c"scopetree-sup".as_ptr()) };
 }
 
 /// Takes over one of the standard streams, and leaves `/dev/null` in its place.
-pub(super) fn take_stream(stream: impl std::os::fd::AsFd) -> io::Result<OwnedFd> {
+pub(super) fn take_stream(stream: impl AsFd) -> io::Result<OwnedFd> {
     let taken = stream.as_fd().try_clone_to_owned()?;
     let null = File::options().read(true).write(true).open("/dev/null")?;
     // SAFETY: both descriptors are open, and the standard one stays open.
@@ -58,97 +71,59 @@ pub(super) fn take_stream(stream: impl std::os::fd::AsFd) -> io::Result<OwnedFd>
     Ok(taken)
 }
 
-/// Goes on in a process that is not the host's child, so that the host has nothing left to reap.
-pub(super) fn leave_parent() -> io::Result<()> {
+/// Returns the child's pid, or zero in the child.
+pub(super) fn fork() -> io::Result<i32> {
     // SAFETY: the supervisor has one thread.
-    if check(unsafe { fork() })? != 0 {
-        std::process::exit(0);
-    }
-    Ok(())
+    check(unsafe { fork_process() })
 }
 
-/// From now on, orphans anywhere below become our children.
-pub(super) fn become_subreaper() -> io::Result<()> {
-    // SAFETY: the first option takes a C string, the second an integer.
-    unsafe {
-        prctl(PR_SET_NAME, c"scopetree-sup".as_ptr());
-        check(prctl(PR_SET_CHILD_SUBREAPER, 1 as c_ulong)).map(drop)
-    }
-}
-
-pub(super) fn set_nonblocking(file: &File) {
+pub(super) fn set_nonblocking(file: &impl AsRawFd) {
     // SAFETY: the descriptor is open, and the command takes an integer.
     unsafe { fcntl(file.as_raw_fd(), F_SETFL, O_NONBLOCK) };
 }
 
 /// A larger pipe means fewer switches between writer and reader. A refusal costs only speed.
+#[cfg(target_os = "linux")]
 pub(super) fn enlarge_pipe(file: &File, size: c_int) {
     // SAFETY: the descriptor is open, and the command takes an integer.
     unsafe { fcntl(file.as_raw_fd(), F_SETPIPE_SZ, size) };
 }
 
-/// Every signal, blocked and read as data, so that only KILL can end the supervisor.
-pub(super) struct Signals(pub(super) File);
+#[cfg(not(target_os = "linux"))]
+pub(super) fn enlarge_pipe(_: &File, _: c_int) {}
 
-impl Signals {
-    pub(super) fn block_all() -> io::Result<Self> {
-        let mut all = Opaque::new();
-        sigfillset(&mut all);
-        // SAFETY: the set is initialised, and `signalfd` returns a descriptor that we alone own.
-        unsafe {
-            check(sigprocmask(0, &all, ptr::null_mut()))?;
-            Ok(Self(File::from_raw_fd(check(signalfd(-1, &all, O_NONBLOCK | O_CLOEXEC))?)))
-        }
-    }
-
-    /// Consumes what is pending. Returns whether a signal asked us to end.
-    pub(super) fn asked_to_end(&mut self) -> bool {
-        let mut records = [0; 128 * 8];
-        let count = self.0.read(&mut records).unwrap_or(0);
-        let mut numbers = records[..count].chunks(128).filter_map(|record| record.first_chunk());
-        numbers.any(|number| matches!(u32::from_ne_bytes(*number), SIGINT | SIGTERM))
+/// A child's status as `waitpid` encodes it, if it has exited. It stays unreaped.
+pub(super) fn peek_exit(child: i32) -> Option<i32> {
+    let mut info = ChildInfo::default();
+    waitid(P_PID, child as WaitId, &mut info, WEXITED | WNOHANG | WNOWAIT);
+    match info.code {
+        _ if info.pid == 0 => None,
+        CLD_EXITED => Some((info.status & 0xff) << 8),
+        CLD_KILLED | CLD_DUMPED => Some(info.status),
+        // macOS reports a suspended child unasked.
+        _ => None,
     }
 }
 
-pub(super) enum Reaped {
-    Child { pid: i32, status: i32 },
-    NoneYet,
-    NoChildren,
-}
-
-pub(super) fn reap() -> Reaped {
-    let mut status = 0;
-    match waitpid(-1, &mut status, WNOHANG | WALL) {
-        0 => Reaped::NoneYet,
-        pid if pid > 0 => Reaped::Child { pid, status },
-        _ => Reaped::NoChildren,
-    }
-}
-
-/// C's `pollfd`.
-#[repr(C)]
-pub(super) struct Watch {
-    fd: RawFd,
-    events: c_short,
-    ready: c_short,
-}
+#[repr(transparent)]
+pub(super) struct Watch(PollFd);
 
 impl Watch {
     pub(super) fn new(fd: &impl AsRawFd, writing: bool) -> Self {
-        Self { fd: fd.as_raw_fd(), events: if writing { 1 | 4 } else { 1 }, ready: 0 }
+        let events = if writing { POLLIN | POLLOUT } else { POLLIN };
+        Self(PollFd { fd: fd.as_raw_fd(), events, ready: 0 })
     }
 }
 
 /// Whether the other end is closed, although what it sent may still be unread.
 pub(super) fn has_hung_up(socket: &impl AsRawFd) -> bool {
-    const POLLHUP: c_short = 0x10;
     let mut watches = [Watch::new(socket, false)];
     wait(&mut watches, Some(Duration::ZERO));
-    watches[0].ready & POLLHUP != 0
+    watches[0].0.ready & POLLHUP != 0
 }
 
 pub(super) fn wait(watches: &mut [Watch], timeout: Option<Duration>) {
     let millis = |time: Duration| time.as_micros().div_ceil(1000).try_into().unwrap_or(c_int::MAX);
     // SAFETY: the pointer and the count describe the slice.
-    unsafe { poll(watches.as_mut_ptr(), watches.len() as c_ulong, timeout.map_or(-1, millis)) };
+    unsafe { poll(watches.as_mut_ptr(), watches.len() as PollCount, timeout.map_or(-1, millis)) };
 }

@@ -44,11 +44,12 @@ impl Child {
     }
 
     /// Reaps a child that is about to exit.
-    #[cfg(target_os = "linux")]
     pub(super) async fn reap(&mut self) {
+        #[cfg(target_os = "linux")]
         use rustix::process::{PidfdFlags, pidfd_open};
 
         self.try_reap();
+        #[cfg(target_os = "linux")]
         if let Some(Ok(pidfd)) = self.0.map(|pid| pidfd_open(pid, PidfdFlags::empty()))
             && let Ok(pidfd) = super::Reader::from_owned_fd_unchecked(pidfd)
         {

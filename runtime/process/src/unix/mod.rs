@@ -1,90 +1,100 @@
-//! Starts and follows process trees on Unix. `unsupported` has the same items.
+//! Starts and follows process trees on Unix. `windows` has the same items.
 
 mod child;
 mod group;
-#[cfg(target_os = "linux")]
 mod image;
+#[cfg(any(test, not(target_os = "linux")))]
+mod installed;
 mod plan;
-#[cfg(target_os = "linux")]
+mod remains;
 mod supervised;
+#[cfg(target_os = "linux")]
+mod unnamed;
 
 use std::{io, os::unix::process::ExitStatusExt, path::Path, process::ExitStatus};
 
 pub(crate) use tokio::net::unix::pipe::{Receiver as Reader, Sender as Writer};
 
-#[cfg(target_os = "linux")]
-use crate::shared::procfs;
+pub(crate) use self::{group::Group as Tree, plan::shell_name};
 use crate::{
     Command, Containment, SpawnError,
+    direct::Direct,
     output::Dir,
     pipes::Pipes,
     process::Link,
-    shared::report::{Identity, Report},
+    shared::{
+        report::{Identity, Mode, Report},
+        table,
+    },
 };
 
 /// Follows one tree until it is empty, and carries out its stops.
 pub(crate) enum Driver {
-    #[cfg(target_os = "linux")]
     Supervised(supervised::Connection),
-    Group(Box<group::Group>),
+    Direct(Box<Direct>),
 }
 
 impl Driver {
     pub(crate) async fn run(self, link: Link) {
         match self {
-            #[cfg(target_os = "linux")]
             Self::Supervised(connection) => connection.run(link).await,
-            Self::Group(group) => group.run(link).await,
+            Self::Direct(direct) => direct.run(link).await,
         }
     }
 }
 
 pub(crate) fn start(command: &Command) -> Result<(Driver, Dir, Pipes), SpawnError> {
+    match command.containment {
+        Some(Containment::JobObject) => return Err(command.refusal("it needs Windows")),
+        Some(Containment::Supervisor | Containment::Namespace)
+            if cfg!(not(target_os = "linux")) =>
+        {
+            return Err(command.refusal("it needs Linux"));
+        }
+        _ => {}
+    }
     child::reap_abandoned();
     let plan::Plan { spec, ends, dir, pipes } = plan::Plan::new(command)?;
-    #[cfg(target_os = "linux")]
     if command.containment != Some(Containment::ProcessGroup) {
-        match supervised::Connection::start(&spec, &ends) {
-            Ok(Some(connection)) => return Ok((Driver::Supervised(connection), dir, pipes)),
-            Ok(None) => {}
-            Err(error) => return Err(command.launch_error(error)),
+        match supervised::Connection::start(&spec, &ends).map_err(|e| command.launch_error(e))? {
+            Some(connection) => return Ok((Driver::Supervised(connection), dir, pipes)),
+            None if spec.mode.is_some() => return Err(command.refusal("the supervisor cannot run")),
+            None => {}
         }
     }
-    if command.detached || command.containment == Some(Containment::Supervisor) {
-        let what = if command.detached { "a detached process" } else { "this command" };
-        let message = format!("{what} needs the supervisor, which is not in use here");
-        return Err(SpawnError::Unsupported(message));
+    if command.detached {
+        let message = "a detached process needs the supervisor, which is not in use here";
+        return Err(SpawnError::Unsupported(message.to_owned()));
     }
-    let group = group::Group::start(command, &spec, ends)?;
-    Ok((Driver::Group(Box::new(group)), dir, pipes))
+    let launch = || Tree::start(&spec, ends).map_err(|error| command.launch_error(error));
+    Ok((Driver::Direct(Direct::start(&dir, spec.limit, launch)?), dir, pipes))
 }
 
-#[cfg(target_os = "linux")]
 pub(crate) async fn attach(dir: &Path) -> io::Result<Driver> {
     supervised::Connection::attach(dir).await.map(Driver::Supervised)
 }
 
-#[cfg(not(target_os = "linux"))]
-pub(crate) async fn attach(_: &Path) -> io::Result<Driver> {
-    Err(io::Error::new(io::ErrorKind::Unsupported, "this system has no supervisor"))
-}
-
 /// The live processes of a tree that is still being followed.
 pub(crate) fn members(report: &Report) -> Vec<Identity> {
-    #[cfg(target_os = "linux")]
-    if report.supervisor != 0 {
-        return procfs::descendants(&[report.supervisor]).into_iter().map(|e| e.id).collect();
+    // Numbers from another PID namespace name strangers here.
+    if report.pid_space.is_some()
+        && table::pid_space().is_some_and(|ours| Some(ours) != report.pid_space)
+    {
+        return Vec::new();
     }
-    group::members(report.leader)
+    let members = match (report.mode, &report.init) {
+        #[cfg(target_os = "linux")]
+        (Mode::Supervisor, _) => table::descendants(report.supervisor),
+        #[cfg(target_os = "linux")]
+        (Mode::Namespace, Some(init)) => table::descendants(init.pid),
+        (Mode::Watchdog, _) => table::relatives(&report.left, &[report.leader]).unwrap_or_default(),
+        _ => return group::members(report.leader),
+    };
+    members.into_iter().map(|entry| entry.id).collect()
 }
 
 pub(crate) fn still_alive(known: &[Identity]) -> Vec<Identity> {
-    let known = known.iter();
-    #[cfg(target_os = "linux")]
-    let known = known.filter(|id| {
-        procfs::Entry::read(id.pid).is_some_and(|now| now.alive && now.id.started == id.started)
-    });
-    known.cloned().collect()
+    known.iter().filter(|id| table::may_be_alive(id)).cloned().collect()
 }
 
 /// Whether the terminal is in canonical mode, where it keeps input until a line ends.

@@ -18,12 +18,12 @@ use rustix::{
 
 use super::{Reader, Writer};
 use crate::{
-    Command, InputPipe, OutputPipe, SpawnError, Stdin,
+    Command, Containment, InputPipe, OutputPipe, SpawnError, Stdin,
     command::Target,
     output::Dir,
     pipes::Pipes,
     shared::{
-        capture::create_private,
+        files::create_private,
         launch::Program,
         spec::{Ends, Spec},
     },
@@ -39,6 +39,10 @@ static SHELL: LazyLock<PathBuf> = LazyLock::new(|| {
     let dirs = env::split_paths(&path).chain(env::split_paths(USUAL_PATH));
     find("bash".as_ref(), dirs.filter(|dir| dir.is_absolute())).unwrap_or_else(|| "/bin/sh".into())
 });
+
+pub(crate) fn shell_name() -> &'static str {
+    if SHELL.ends_with("bash") { "bash" } else { "sh" }
+}
 
 fn find(name: &OsStr, dirs: impl Iterator<Item = PathBuf>) -> Option<PathBuf> {
     dirs.map(|dir| dir.join(name))
@@ -80,6 +84,7 @@ impl Plan {
             program,
             dir: dir.path().to_owned(),
             limit: command.output_limit,
+            mode: command.containment.map(Containment::mode),
             terminal,
             stdin_piped: ends.input.is_some(),
             stdout_piped: command.stdout_piped,

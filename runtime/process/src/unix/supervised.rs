@@ -1,12 +1,9 @@
 //! The host's side of a supervisor.
 
 use std::{
-    collections::HashSet,
-    fs::{self, File},
-    io,
-    os::fd::{AsFd, AsRawFd, OwnedFd},
+    fs, io,
+    os::fd::{AsFd, OwnedFd},
     path::{Path, PathBuf},
-    time::{Duration, Instant},
 };
 
 use rustix::{
@@ -18,17 +15,14 @@ use tokio::{
     net::UnixStream,
 };
 
-use super::{child::Child, image};
+use super::{child::Child, image, remains};
 use crate::{
     process::Link,
     shared::{
         launch::{NULL, Stream},
         layout::{CONTROL, LOG},
-        procfs::{self, Entry},
-        record::Record,
         report::Report,
         spec::{Ends, Spec},
-        stopping::{KILL_PATIENCE, Signal},
     },
 };
 
@@ -64,9 +58,7 @@ impl Connection {
     pub(super) async fn attach(dir: &Path) -> io::Result<Self> {
         use io::ErrorKind::{ConnectionRefused, ConnectionReset, NotFound};
         fs::metadata(dir.join(LOG))?;
-        let opened = File::open(dir)?;
-        let path = format!("/proc/self/fd/{}/{CONTROL}", opened.as_raw_fd());
-        let socket = match UnixStream::connect(path).await {
+        let socket = match connect(dir).await {
             Ok(socket) => Some(socket),
             Err(e) if matches!(e.kind(), NotFound | ConnectionRefused | ConnectionReset) => None,
             Err(error) => return Err(error),
@@ -87,20 +79,16 @@ impl Connection {
             child.reap().await;
         }
         let heard = link.reports.borrow().clone();
-        if heard.tree_empty || heard.log_error.or(heard.launch_error).is_some() {
+        if heard.tree_empty || heard.log_error.or(heard.refusal).or(heard.launch_error).is_some() {
             return;
         }
-        let saved = Record::read(&self.dir).filter(|saved| heard.leader == 0 || saved.finished());
-        let mut last = saved.unwrap_or(heard.clone());
-        if !last.tree_empty {
-            tracing::warn!(pid = last.leader, "a process has lost its supervisor");
-            // Numbers from a file may be from before a reboot, so only what we heard is acted on.
-            // Numbers from another PID namespace name strangers here.
-            let same_numbers = peer.is_none_or(|pid| pid == Some(heard.supervisor));
-            let remains = if same_numbers { kill_remains(&heard).await } else { Vec::new() };
-            last.left = remains.into_iter().map(|entry| entry.id).collect();
-            (last.lost, last.output_ended) = (true, true);
-        }
+        // Numbers from another PID namespace name strangers here.
+        let same_numbers = peer.is_none_or(|pid| pid == Some(heard.supervisor));
+        let last = if heard.leader != 0 && same_numbers {
+            remains::of_witnessed(heard, &self.dir).await
+        } else {
+            remains::of_recorded(heard, &self.dir).await
+        };
         link.reports.send_replace(last);
     }
 
@@ -134,10 +122,34 @@ impl Connection {
     }
 }
 
+/// A socket's path holds about 100 bytes, so this goes through the directory's descriptor.
+#[cfg(target_os = "linux")]
+async fn connect(dir: &Path) -> io::Result<UnixStream> {
+    let opened = fs::File::open(dir)?;
+    let descriptor = std::os::fd::AsRawFd::as_raw_fd(&opened);
+    UnixStream::connect(format!("/proc/self/fd/{descriptor}/{CONTROL}")).await
+}
+
+/// A socket's path holds about 100 bytes, so a longer one goes through a link.
+#[cfg(not(target_os = "linux"))]
+async fn connect(dir: &Path) -> io::Result<UnixStream> {
+    let path = std::path::absolute(dir)?.join(CONTROL);
+    if path.as_os_str().len() < 100 {
+        return UnixStream::connect(path).await;
+    }
+    let link = tempfile::Builder::new().make(|link| std::os::unix::fs::symlink(&path, link))?;
+    UnixStream::connect(link.path()).await
+}
+
 /// Never raises SIGPIPE, which a host that is not a Rust program may not ignore.
 async fn send_all(socket: &UnixStream, mut bytes: &[u8]) -> io::Result<()> {
+    #[cfg(not(target_vendor = "apple"))]
+    let flags = SendFlags::NOSIGNAL;
+    #[cfg(target_vendor = "apple")]
+    let flags =
+        rustix::net::sockopt::set_socket_nosigpipe(socket, true).map(|()| SendFlags::empty())?;
     while !bytes.is_empty() {
-        let attempt = || Ok(send(socket, bytes, SendFlags::NOSIGNAL)?);
+        let attempt = || Ok(send(socket, bytes, flags)?);
         let sent = match attempt() {
             Ok(sent) => sent,
             Err(_) => socket.async_io(Interest::WRITABLE, attempt).await?,
@@ -145,30 +157,4 @@ async fn send_all(socket: &UnixStream, mut bytes: &[u8]) -> io::Result<()> {
         bytes = &bytes[sent..];
     }
     Ok(())
-}
-
-/// Kills what can still be traced to a tree whose supervisor has just died, and returns who is
-/// left. That is every session that a known member is in, and all below those.
-async fn kill_remains(report: &Report) -> Vec<Entry> {
-    let known = super::still_alive(&report.left);
-    let mut sessions: HashSet<_> =
-        known.iter().filter_map(|id| Some(Entry::read(id.pid)?.session)).collect();
-    // The supervisor kept this number from reuse until a moment ago, and any member still does.
-    sessions.extend((report.leader != 0 && report.exit.is_none()).then_some(report.leader));
-    let give_up_at = Instant::now() + KILL_PATIENCE;
-    while !sessions.is_empty() {
-        let mut remains = procfs::all().unwrap_or_default();
-        remains.retain(|entry| entry.alive && sessions.contains(&entry.session));
-        let roots: Vec<_> = remains.iter().map(|entry| entry.id.pid).collect();
-        remains.extend(procfs::descendants(&roots));
-        // Zero stands for a session outside this PID namespace.
-        sessions = remains.iter().map(|entry| entry.session).filter(|id| *id != 0).collect();
-        let refused = |error: io::Error| error.kind() == io::ErrorKind::PermissionDenied;
-        let refusals = remains.iter().filter(|e| e.signal(Signal::Kill).is_err_and(refused));
-        if refusals.count() == remains.len() || Instant::now() >= give_up_at {
-            return remains;
-        }
-        tokio::time::sleep(Duration::from_millis(10)).await;
-    }
-    Vec::new()
 }

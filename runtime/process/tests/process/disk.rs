@@ -19,7 +19,7 @@ async fn small_disk(t: &Fixture, size: &str) -> Option<PathBuf> {
     Some(disk)
 }
 
-on_both! {
+on! { [supervisor, namespace, watchdog, process_group]
     #[ignore = "needs root, to mount a small disk in a namespace of its own"]
     async fn a_full_disk_drops_output_and_spares_the_job(t) {
         let Some(disk) = small_disk(&t, "256k").await else { return Ok(()) };

@@ -6,9 +6,6 @@ use scopetree_process::{Command, Containment, ExitUnknown, Output, Process, Spaw
 
 use crate::support::*;
 
-/// Waits for a file, and gives up if the test's directory goes away.
-const GATE: &str = "until [ -e go ] || [ ! -d \"$PWD\" ]; do sleep 0.01; done";
-
 fn detached(t: &Fixture, script: &str) -> Command {
     t.shell(script).detached(true).log_dir(t.dir.join("log"))
 }
@@ -26,14 +23,11 @@ async fn in_a_killed_host(t: &Fixture, command: Command) -> Result<String> {
     Ok(line)
 }
 
-on_supervisor! {
+on! { [supervisor, namespace, watchdog]
     async fn a_killed_host_leaves_no_process_and_no_temporary_log(t) {
-        let script = "trap '' TERM; sleep 300 & a=$!; b=$(setsid sleep 300 >/dev/null & echo $!)
-                      echo $PPID $$ $a $b >ready; wait";
-        let pids = pids_in(&in_a_killed_host(&t, t.shell(script)).await?);
-        assert_eq!(pids.len(), 4);
-        eventually(|| !pids.iter().any(|pid| alive(*pid))).await;
-        assert_eq!(fs::read_dir(&t.dir)?.count(), 1, "only the script's own file");
+        let script = "trap '' TERM; sleep 300 & setsid sleep 300 & (sleep 300 &); echo >ready; wait";
+        in_a_killed_host(&t, t.shell(script)).await?;
+        eventually(|| t.workers().is_empty() && fs::read_dir(&t.dir).unwrap().count() == 1).await;
     }
 
     async fn a_detached_process_outlives_a_killed_host_and_is_found_again(t) {
@@ -49,8 +43,8 @@ on_supervisor! {
 
     async fn a_detached_process_that_ended_unseen_keeps_its_exit(t) {
         let scope = t.scope.child("first");
-        let first = detached(&t, &format!("echo $PPID; {GATE}; exit 7")).spawn(&scope).await?;
-        let supervisor = pids_in(&until_text(&first, "\n").await)[0];
+        let first = detached(&t, &format!("{GATE}; exit 7")).spawn(&scope).await?;
+        let supervisor = supervisor_of(first.pid(), t.containment);
         scope.close().await?;
         assert!(matches!(first.wait().await, Err(ExitUnknown::Released)));
         fs::write(t.dir.join("go"), "")?;
@@ -73,7 +67,9 @@ on_supervisor! {
         assert_gone(&pids);
         assert!(process.wait_empty().await.stopped);
     }
+}
 
+on! { [supervisor]
     async fn a_detached_process_whose_supervisor_died_unseen_is_lost(t) {
         let scope = t.scope.child("first");
         let script = format!("echo $PPID; {GATE}; kill -KILL $PPID");
@@ -149,7 +145,7 @@ on_supervisor! {
     }
 }
 
-on_both! {
+on! { [supervisor, namespace, watchdog, process_group]
     async fn another_process_can_follow_a_log_to_its_end(t) {
         let dir = t.dir.join("log");
         if t.is_second_host() {

@@ -7,7 +7,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::support::*;
 
-on_both! {
+on! { [supervisor, namespace, watchdog, process_group]
     async fn scripts_behave_as_in_bash(t) {
         for (script, expected) in [
             ("sleep 0.01 & cat", ""),

@@ -13,7 +13,7 @@ fn disk_use(output: &Output) -> u64 {
     files.filter_map(|file| Some(file.ok()?.metadata().ok()?.len())).sum()
 }
 
-on_both! {
+on! { [supervisor, namespace, watchdog, process_group]
     async fn a_flood_keeps_its_head_and_tail_within_the_cap(t) {
         let script = "echo FIRST; head -c 300000000 /dev/zero; echo LAST; read -r";
         let command = t.shell(script).output_limit(1 << 20).stdin(Stdin::Pipe);

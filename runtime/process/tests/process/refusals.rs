@@ -7,7 +7,7 @@ use tokio::io::AsyncWriteExt;
 
 use crate::support::*;
 
-on_both! {
+on! { [supervisor, namespace, watchdog, process_group]
     async fn bad_commands_are_refused_by_name(t) {
         fs::write(t.dir.join("plain"), "")?;
         t.finish(t.shell("true").log_dir(t.dir.join("used"))).await?;

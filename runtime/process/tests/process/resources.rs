@@ -13,7 +13,7 @@ fn children() -> String {
     tasks.map(|task| fs::read_to_string(task.unwrap().path().join("children")).unwrap()).collect()
 }
 
-on_both! {
+on! { [supervisor, namespace, watchdog, process_group]
     async fn finished_processes_hold_no_descriptor_and_leave_no_zombie(t) {
         if !t.alone(&["prlimit", "--nofile=128"]).await { return Ok(()) }
         let scope = t.scope.child("first");
@@ -49,7 +49,7 @@ on_both! {
         };
         let (process, own) = (t.start("exec sleep 300").await?, score("self"));
         assert_eq!(score(&process.pid().to_string()), 1000.min(own + 500));
-        assert_eq!(score(&stat(process.pid()).unwrap()[1]), own, "its parent's is not raised");
+        assert_eq!(score(&parent(process.pid()).to_string()), own, "its parent's is not raised");
     }
 
     async fn a_temporary_log_goes_with_its_last_handle(t) {

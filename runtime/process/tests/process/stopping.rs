@@ -10,7 +10,7 @@ use crate::support::*;
 const TERM: i32 = 15;
 const KILL: i32 = 9;
 
-on_both! {
+on! { [supervisor, namespace, watchdog, process_group]
     async fn an_exit_code_and_a_signal_are_told_apart(t) {
         let status = t.finish(t.shell("exit 143")).await?.status();
         assert_eq!((status.exit_code(), status.signal()), (Some(143), None));
@@ -57,10 +57,10 @@ on_both! {
     }
 
     async fn a_suspended_child_is_woken_to_run_its_handler(t) {
-        let script = "(trap 'echo handled; exit' TERM; echo $BASHPID; kill -STOP $BASHPID) & wait";
+        let script = "(trap 'echo handled; exit' TERM; kill -STOP $BASHPID) & wait";
         let process = t.start(script).await?;
-        let pids = pids_in(&until_text(&process, "\n").await);
-        eventually(|| stat(pids[0]).unwrap()[0] == "T").await;
+        eventually(|| t.workers().iter().any(|pid| stat(*pid).unwrap()[0] == "T")).await;
+        let pids = t.workers();
         process.stop(NEVER).await?;
         assert!(text(&process).contains("handled"));
         assert_gone(&pids);
@@ -132,12 +132,13 @@ on_both! {
     }
 
     async fn a_stop_during_continuous_forking_leaves_nothing(t) {
-        let escape = if t.containment == Containment::Supervisor { "setsid" } else { "" };
-        let script = format!("trap '' TERM; while :; do ({escape} sleep 300 & echo $!); done");
+        let is_tight = matches!(t.containment, Containment::Supervisor | Containment::Namespace);
+        let escape = if is_tight { "setsid" } else { "" };
+        let script = format!("trap '' TERM; while :; do ({escape} sleep 300 &); done");
         let process = t.start(&script).await?;
         until_sleeping(&process, 10).await;
         process.stop(SHORT).await?;
-        assert_gone(&pids_in(&text(&process)));
+        assert_eq!(t.workers(), []);
     }
 
     async fn a_process_outlives_the_thread_that_started_it(t) {
@@ -170,6 +171,21 @@ on_both! {
         assert_gone(&pids);
     }
 
+    #[ignore = "needs root, to choose the next pid in a namespace of its own"]
+    async fn a_bystander_that_got_the_pid_is_not_signalled(t) {
+        if !t.alone(&["unshare", "--pid", "--fork", "--mount-proc"]).await { return Ok(()) }
+        let process = t.finish(t.shell("true")).await?;
+        fs::write("/proc/sys/kernel/ns_last_pid", (process.pid() - 1).to_string())?;
+        let mut bystander = tokio::process::Command::new("cat");
+        let mut bystander = bystander.stdin(std::process::Stdio::piped()).process_group(0).spawn()?;
+        assert_eq!(bystander.id(), Some(process.pid()));
+        assert!(!process.stop(Duration::ZERO).await?.stopped);
+        assert!(process.members().is_empty());
+        assert!(bystander.wait().await?.success());
+    }
+}
+
+on! { [supervisor, watchdog, process_group]
     #[ignore = "needs root, to start a process that the host may not signal"]
     async fn a_descendant_that_cannot_be_stopped_is_named(t) {
         if !t.alone(&["setpriv", "--bounding-set=-kill", "env", "PATH="]).await { return Ok(()) }
@@ -186,22 +202,53 @@ on_both! {
             assert!(process.wait_empty().await.tree_empty);
         }
     }
+}
 
-    #[ignore = "needs root, to choose the next pid in a namespace of its own"]
-    async fn a_bystander_that_got_the_pid_is_not_signalled(t) {
-        if !t.alone(&["unshare", "--pid", "--fork", "--mount-proc"]).await { return Ok(()) }
-        let process = t.finish(t.shell("true")).await?;
-        fs::write("/proc/sys/kernel/ns_last_pid", (process.pid() - 1).to_string())?;
-        let mut bystander = tokio::process::Command::new("cat");
-        let mut bystander = bystander.stdin(std::process::Stdio::piped()).process_group(0).spawn()?;
-        assert_eq!(bystander.id(), Some(process.pid()));
-        assert!(!process.stop(Duration::ZERO).await?.stopped);
-        assert!(process.members().is_empty());
-        assert!(bystander.wait().await?.success());
+on! { [supervisor, namespace, watchdog]
+    async fn a_child_in_another_session_or_group_gets_term(t) {
+        let script = "setsid bash -c \"trap 'echo handled; exit' TERM; sleep 300 & wait\" &
+                      set -m; sleep 300 & (sleep 300 &); wait";
+        let process = t.start(script).await?;
+        let pids = until_sleeping(&process, 3).await;
+        process.stop(NEVER).await?;
+        assert_gone(&pids);
+        assert!(text(&process).contains("handled"));
+    }
+
+    async fn a_daemon_that_was_seen_is_followed_after_its_parent_has_gone(t) {
+        let command = t.shell("setsid sleep 300 >&- 2>&- & read -r").log_dir(t.dir.join("log"));
+        let process = command.stdin(Stdin::Pipe).spawn(&t.scope).await?;
+        eventually(|| fs::read_to_string(t.dir.join("log/status")).unwrap().contains(":sleep")).await;
+        drop(process.take_stdin());
+        assert!(!process.wait_finished().await.tree_empty);
+        let pids = until_sleeping(&process, 1).await;
+        process.stop(NEVER).await?;
+        assert_gone(&pids);
+    }
+
+    async fn a_killed_supervisor_is_reported_and_its_tree_ended(t) {
+        let process = t.start("sleep 300 & setsid sleep 300 & (sleep 300 &); echo kept; wait").await?;
+        let pids = until_sleeping(&process, 3).await;
+        eventually(|| !text(&process).is_empty()).await;
+        send(supervisor_of(process.pid(), t.containment), rustix::process::Signal::KILL);
+        assert!(process.wait().await.is_err());
+        let status = process.status();
+        assert!(status.supervisor_lost && !status.tree_empty && status.exit.is_none());
+        assert_gone(&pids);
+        assert_eq!(text(&process), "kept\n");
+        assert!(process.stop(NEVER).await.is_err(), "an empty tree cannot be confirmed");
     }
 }
 
-on_supervisor! {
+on! { [namespace]
+    async fn a_job_sees_only_itself_and_cannot_kill_what_holds_it(t) {
+        let script = "kill -KILL $PPID; kill -STOP $PPID; echo /proc/[0-9]*; id -u";
+        let user = rustix::process::geteuid().as_raw();
+        assert_eq!(t.text_of(script).await?, format!("/proc/1 /proc/2\n{user}\n"));
+    }
+}
+
+on! { [supervisor, namespace]
     async fn nothing_escapes_by_session_group_or_double_fork(t) {
         let script = "sleep 300 & setsid sleep 300 & (sleep 300 &); (setsid sleep 300 &)
                       set -m; sleep 300 & wait";
@@ -210,19 +257,16 @@ on_supervisor! {
         process.stop(NEVER).await?;
         assert_gone(&pids);
     }
+}
 
-    async fn a_killed_supervisor_is_reported_and_its_tree_ended(t) {
-        let script = "sleep 300 & setsid sleep 300 & (sleep 300 &); echo kept; read -r; kill -KILL $PPID; wait";
-        let process = t.shell(script).stdin(Stdin::Pipe).spawn(&t.scope).await?;
-        let pids = until_sleeping(&process, 3).await;
-        eventually(|| !text(&process).is_empty()).await;
+on! { [supervisor, watchdog]
+    async fn a_job_that_kills_its_supervisor_is_ended(t) {
+        let command = t.shell("(sleep 300 &); read -r; kill -KILL $PPID").stdin(Stdin::Pipe);
+        let process = command.spawn(&t.scope).await?;
+        let pids = until_sleeping(&process, 1).await;
         drop(process.take_stdin());
-        assert!(process.wait().await.is_err());
-        let status = process.status();
-        assert!(status.supervisor_lost && !status.tree_empty && status.exit.is_none());
+        assert!(process.wait_empty().await.supervisor_lost);
         assert_gone(&pids);
-        assert_eq!(text(&process), "kept\n");
-        assert!(process.stop(NEVER).await.is_err(), "an empty tree cannot be confirmed");
     }
 
     #[ignore = "needs root, to choose pids in namespaces of its own"]
