@@ -7,4 +7,5 @@ mod doomed;
 mod fatal_store;
 mod fixture;
 mod kills;
+mod remains;
 mod workload;

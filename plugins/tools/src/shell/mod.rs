@@ -4,6 +4,7 @@ mod arguments;
 mod exports;
 mod keys;
 mod memory;
+mod recovery;
 mod work;
 
 use std::{io::ErrorKind, path::PathBuf, sync::Arc, time::Duration};
@@ -44,6 +45,8 @@ pub struct Shell {
     hide_env: Vec<String>,
     pass_env: Vec<String>,
     process_groups: bool,
+    #[serde(deserialize_with = "containment_by_name")]
+    containment: Option<Containment>,
 }
 
 impl Shell {
@@ -73,6 +76,13 @@ impl Shell {
     /// Uses [process groups](Containment::ProcessGroup) even where the supervisor could run.
     pub fn process_groups(mut self, process_groups: bool) -> Self {
         self.process_groups = process_groups;
+        self
+    }
+
+    /// Insists on a containment, whatever [`process_groups`](Self::process_groups) says. Where the
+    /// system refuses it, each call is refused.
+    pub fn containment(mut self, containment: Containment) -> Self {
+        self.containment = Some(containment);
         self
     }
 
@@ -141,8 +151,9 @@ impl Shell {
                 ShellStdin::Pipe => Stdin::Pipe,
                 ShellStdin::Pty => Stdin::Pty,
             });
-        if self.process_groups {
-            command = command.containment(Containment::ProcessGroup);
+        let in_groups = self.process_groups.then_some(Containment::ProcessGroup);
+        if let Some(containment) = self.containment.or(in_groups) {
+            command = command.containment(containment);
         }
         Ok((command.spawn(job.scope()).await.map_err(refusal)?, recording))
     }
@@ -187,6 +198,12 @@ async fn becomes_a_server(session: Session, job: Job, process: Process) {
         return std::future::pending().await;
     }
     session.make_service(&job).await;
+}
+
+fn containment_by_name<'de, D: serde::Deserializer<'de>>(
+    name: D,
+) -> Result<Option<Containment>, D::Error> {
+    String::deserialize(name)?.parse().map(Some).map_err(serde::de::Error::custom)
 }
 
 fn refusal(error: SpawnError) -> Error {

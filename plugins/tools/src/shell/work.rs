@@ -14,7 +14,7 @@ use scopetree_host::{
 use scopetree_process::{InputPipe, Process, Status};
 use tokio::{io::AsyncWriteExt, sync::Mutex};
 
-use super::memory::Recording;
+use super::{memory::Recording, recovery};
 
 /// How long a job may leave its input unread before a write gives up.
 const WRITE_PATIENCE: Duration = Duration::from_secs(5);
@@ -31,7 +31,7 @@ impl ProcessWork {
     }
 }
 
-fn ending(status: &Status) -> Ending {
+pub(super) fn ending(status: &Status) -> Ending {
     let mut ending = match (status.exit_code(), status.signal()) {
         _ if status.supervisor_lost && status.duration.is_none() => Ending::lost(
             "its supervisor was killed, so its result is unknown; what could still be found of it \
@@ -54,11 +54,11 @@ fn ending(status: &Status) -> Ending {
 #[async_trait]
 impl Work for ProcessWork {
     async fn wait(&self) -> Ending {
-        let status = self.process.wait_finished().await;
+        self.process.wait_finished().await;
         if let Some(recording) = &self.recording {
             recording.collect();
         }
-        ending(&status)
+        recovery::last_ending(&self.process).await
     }
 
     async fn stop(&self, grace: Duration) -> Vec<String> {
@@ -172,8 +172,17 @@ impl Runner for ProcessRunner {
         let process = Process::attach(job.scope(), job.dir()?).await?;
         let status = process.status();
         Ok(match status.tree_empty || status.supervisor_lost {
-            true => Recovered::Ended(ending(&status)),
+            true => Recovered::Ended(recovery::last_ending(&process).await),
             false => Recovered::Running(Arc::new(ProcessWork::new(process, None))),
         })
+    }
+
+    async fn clean_up(
+        &self,
+        _: &JobRecord,
+        dir: &Path,
+        scope: &scopetree::Scope,
+    ) -> anyhow::Result<Option<Ending>> {
+        recovery::clean_up(scope, dir).await
     }
 }

@@ -17,6 +17,7 @@ pub use self::delivery::Receipt;
 pub(crate) use self::delivery::Watch;
 pub use self::events::Events;
 pub(crate) use self::observer::Observer;
+pub(crate) use self::orphans::left_under;
 pub use self::query::Query;
 use crate::base::{Monitor, SessionId};
 use crate::data::Event;

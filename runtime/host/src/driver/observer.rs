@@ -1,6 +1,7 @@
 //! One observer per job, in the host's services scope, where no rebuild can reach it.
 //! It is the only code that ends a job (invariant 5), and it never awaits a session.
 
+use std::collections::HashMap;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,7 +13,7 @@ use tokio::sync::oneshot;
 use super::orphans::orphans_of;
 
 use super::SessionCore;
-use crate::base::{Error, deadline_in, millis, shorten, sleep_until};
+use crate::base::{Error, JobId, deadline_in, millis, shorten, sleep_until};
 use crate::data::JobState;
 use crate::env::Env;
 use crate::job::{Ending, Job, Stop, Verdict, Work};
@@ -28,6 +29,8 @@ pub(crate) struct Observer {
     scope: Scope,
     /// A child of the activation that the job is to be stopped with.
     plugin_guard: Option<Scope>,
+    /// How the jobs ended that a dead host left under this one.
+    orphan_endings: HashMap<JobId, Ending>,
 }
 
 /// Everything that goes into a job's last record.
@@ -52,7 +55,13 @@ impl Observer {
             });
             plugin_guard
         });
-        Self { core: core.clone(), job: job.clone(), scope, plugin_guard }
+        Self {
+            core: core.clone(),
+            job: job.clone(),
+            scope,
+            plugin_guard,
+            orphan_endings: HashMap::new(),
+        }
     }
 
     pub(crate) fn job(&self) -> &Job {
@@ -94,6 +103,10 @@ impl Observer {
             }
         });
         on_started.await.unwrap_or_else(|_| Err(Error::closed("the host")))
+    }
+
+    pub(crate) fn set_orphan_endings(&mut self, endings: HashMap<JobId, Ending>) {
+        self.orphan_endings = endings;
     }
 
     /// Takes over a job that an earlier host started.
@@ -293,6 +306,9 @@ impl Observer {
         }
         let status = &mut record.status;
         (status.state, status.survivors) = (ending.state, survivors);
+        if status.survivors.is_empty() {
+            status.survivors = ending.survivors;
+        }
         status.reason = ending.reason.map(|reason| shorten(&reason, TAIL_BYTES).into_owned());
         status.exit_code = ending.exit_code.or(status.exit_code);
         status.signal = ending.signal.or(status.signal);
@@ -303,7 +319,7 @@ impl Observer {
             None => self.tail(scope).await,
         };
         record.file_bytes = self.env().files.size(self.job.id());
-        let mut writes = orphans_of(self.env(), &record).await;
+        let mut writes = orphans_of(self.env(), &record, &self.orphan_endings).await;
         writes.push(Write::PutJob(record.clone().into()));
         self.env().commit_until_stored(&writes).await?;
         let _evicted =

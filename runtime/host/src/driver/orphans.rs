@@ -1,40 +1,60 @@
 //! The jobs that a subagent leaves in its own session when it ends.
 
-use crate::base::{Error, SessionId};
+use std::collections::HashMap;
+
+use crate::base::{Error, JobId, SessionId, millis};
 use crate::data::JobState;
 use crate::env::Env;
-use crate::job::HOST_DIED;
+use crate::job::Ending;
 use crate::store::{JobFilter, JobQuery, JobRecord, Write};
 
-/// The endings of what a dead host left running under `ended`, at any depth.
+/// The writes that end what a dead host left running under `ended`. `known` has what the runners
+/// found of those jobs.
 ///
 /// After a crash a subagent can end without opening its session, and then nothing ever will.
-/// Detached and remote jobs may still be alive, so they stay as they are.
-pub(super) async fn orphans_of(env: &Env, ended: &JobRecord) -> Vec<Write> {
-    let (mut writes, mut sessions) = (Vec::new(), Vec::new());
-    if ended.recoveries > 0 {
-        sessions.extend(ended.subagent_session());
+pub(super) async fn orphans_of(
+    env: &Env,
+    ended: &JobRecord,
+    known: &HashMap<JobId, Ending>,
+) -> Vec<Write> {
+    let conclude = |mut job: JobRecord| {
+        let ending = known.get(&job.status.job).cloned().unwrap_or_else(Ending::host_died);
+        let status = &mut job.status;
+        status.state = if job.stopping { JobState::Stopped } else { ending.state };
+        (status.reason, status.survivors) = (ending.reason, ending.survivors);
+        (status.exit_code, status.signal) = (ending.exit_code, ending.signal);
+        status.leader_exited = status.exit_code.or(status.signal).is_some();
+        status.live_processes = 0;
+        let age_ms = env.clock.now_ms().saturating_sub(job.started_ms);
+        status.duration_ms = ending.duration.map_or(age_ms, millis);
+        job.file_bytes = env.files.size(&status.job);
+        Write::PutJob(Box::new(job))
+    };
+    left_under(env, ended).await.into_iter().map(conclude).collect()
+}
+
+/// What a dead host left running under a subagent, at any depth. Detached and remote jobs may
+/// rightly be alive, so they are left out.
+pub(crate) async fn left_under(env: &Env, subagent: &JobRecord) -> Vec<JobRecord> {
+    let (mut left, mut sessions) = (Vec::new(), Vec::new());
+    if subagent.recoveries > 0 {
+        sessions.extend(subagent.subagent_session());
     }
     while let Some(id) = sessions.pop() {
         let jobs = left_running(env, &id).await.unwrap_or_else(|error| {
             tracing::warn!(session = %id, "its jobs stay listed as running: {error}");
             Vec::new()
         });
-        for mut job in jobs {
+        for job in jobs {
             match job.subagent_session() {
                 Some(session) => sessions.push(session),
                 None if job.recoverable => continue,
                 None => {}
             }
-            job.status.state = if job.stopping { JobState::Stopped } else { JobState::Lost };
-            job.status.reason = Some(HOST_DIED.to_owned());
-            job.status.live_processes = 0;
-            job.status.duration_ms = env.clock.now_ms().saturating_sub(job.started_ms);
-            job.file_bytes = env.files.size(&job.status.job);
-            writes.push(Write::PutJob(Box::new(job)));
+            left.push(job);
         }
     }
-    writes
+    left
 }
 
 /// The session's running jobs, unless a host has it open.

@@ -20,7 +20,6 @@ use self::output::TextOutput;
 pub use self::output::{Chunk, Output};
 pub use self::spec::JobSpec;
 pub(crate) use self::verdict::{Stop, Verdict};
-pub(crate) use self::work::HOST_DIED;
 pub use self::work::{Ending, ProcessInfo, Progress, Work};
 use crate::base::{Error, JobId, Monitor, SessionId, millis};
 use crate::data::{JobKind, JobState, JobStatus, Notice, StopOutcome, StopReport};

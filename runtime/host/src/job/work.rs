@@ -8,7 +8,7 @@ use super::Output;
 use crate::base::{Error, ErrorCode};
 use crate::data::JobState;
 
-pub(crate) const HOST_DIED: &str = "its host died while it ran; it was not run again";
+const HOST_DIED: &str = "its host died while it ran; it was not run again";
 
 /// A running job that needs more than a future: a process, or work on another machine.
 ///
@@ -91,11 +91,20 @@ pub struct Ending {
     pub(crate) text: Option<String>,
     pub(crate) reason: Option<String>,
     pub(crate) duration: Option<Duration>,
+    pub(crate) survivors: Vec<String>,
 }
 
 impl Ending {
     pub(crate) fn new(state: JobState) -> Self {
-        Self { state, exit_code: None, signal: None, text: None, reason: None, duration: None }
+        Self {
+            state,
+            exit_code: None,
+            signal: None,
+            text: None,
+            reason: None,
+            duration: None,
+            survivors: Vec::new(),
+        }
     }
 
     /// A success with this answer.
@@ -111,6 +120,11 @@ impl Ending {
     /// The result cannot be known.
     pub fn lost(reason: impl Into<String>) -> Self {
         Self::new(JobState::Lost).reason(reason)
+    }
+
+    /// The result cannot be known, since its host died while it ran.
+    pub fn host_died() -> Self {
+        Self::lost(HOST_DIED)
     }
 
     /// Something other than this host stopped it on purpose.
@@ -143,6 +157,12 @@ impl Ending {
     /// Why it ended, where the exit does not say.
     pub fn reason(mut self, reason: impl Into<String>) -> Self {
         self.reason = Some(reason.into());
+        self
+    }
+
+    /// Names what is left of it and could not be ended, such as processes.
+    pub fn survivors(mut self, survivors: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.survivors = survivors.into_iter().map(Into::into).collect();
         self
     }
 

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use super::{JobContext, Recovered, Runner, Session};
 use crate::base::Error;
 use crate::data::JobState;
-use crate::driver::Observer;
-use crate::job::{Ending, HOST_DIED, Job, Stop};
+use crate::driver::{Observer, left_under};
+use crate::job::{Ending, Job, Stop};
 use crate::store::{JobFilter, JobQuery, JobRecord, Write};
 
 /// Loads the session's unread notices, and settles or re-attaches its running jobs.
@@ -46,7 +46,13 @@ async fn recover_job(session: &Session, mut record: JobRecord) -> Result<(), Err
     }
     let job = Job::observed(record.clone(), env.clock.now_ms());
     session.state().update(|state| state.restore_job(&job))?;
-    let observer = Observer::new(session.core(), &job, None);
+    let mut observer = Observer::new(session.core(), &job, None);
+    // A subagent may end without ever opening the session that its own jobs are in.
+    let orphans = left_under(env, &record).await.into_iter().map(async |orphan| {
+        let ending = clean_up(session, &orphan).await;
+        (orphan.status.job, ending)
+    });
+    observer.set_orphan_endings(futures::future::join_all(orphans).await.into_iter().collect());
     let found = match runner.filter(|_| record.recoverable) {
         Some(runner) => {
             let recover =
@@ -59,7 +65,7 @@ async fn recover_job(session: &Session, mut record: JobRecord) -> Result<(), Err
                 )))
             })
         }
-        None => Recovered::Ended(Ending::lost(HOST_DIED)),
+        None => Recovered::Ended(clean_up(session, &record).await),
     };
     match found {
         Recovered::Running(work) => {
@@ -80,6 +86,21 @@ async fn recover_job(session: &Session, mut record: JobRecord) -> Result<(), Err
         }
     }
     Ok(())
+}
+
+/// Has the runner end what is left of a job that cannot be taken up again.
+async fn clean_up(session: &Session, record: &JobRecord) -> Ending {
+    let env = session.env();
+    let (Some(runner), Some(dir)) =
+        (runner_for(session, record).await, env.files.path(&record.status.job))
+    else {
+        return Ending::host_died();
+    };
+    let clean_up = async |scope| runner.clean_up(record, &dir, &scope).await;
+    match session.core().jobs_scope.timeout(env.deadlines.activation, clean_up).await {
+        Ok(ending) => ending.unwrap_or_else(Ending::host_died),
+        Err(cause) => Ending::host_died().survivors([format!("unknown: {}", cause.summary())]),
+    }
 }
 
 async fn runner_for(session: &Session, record: &JobRecord) -> Option<Arc<dyn Runner>> {

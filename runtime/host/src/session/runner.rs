@@ -9,7 +9,7 @@ use scopetree::Scope;
 use super::Session;
 use crate::base::JobId;
 use crate::driver::Observer;
-use crate::job::{Ending, HOST_DIED, Output, Work};
+use crate::job::{Ending, Output, Work};
 use crate::store::JobRecord;
 
 /// What a job is launched or recovered with.
@@ -70,7 +70,20 @@ pub trait Runner: Send + Sync + 'static {
     ///
     /// The host may have died before launching it. An error makes the job `lost`.
     async fn recover(&self, _record: &JobRecord, _job: JobContext) -> anyhow::Result<Recovered> {
-        Ok(Recovered::Ended(Ending::lost(HOST_DIED)))
+        Ok(Recovered::Ended(Ending::host_died()))
+    }
+
+    /// Ends whatever is left of any other job whose host has gone, and says how the job ended.
+    ///
+    /// `dir` is the job's directory, which may not exist. With `None` or an error, the job is
+    /// `lost`. It can be called more than once for a job. `scope` closes when it returns.
+    async fn clean_up(
+        &self,
+        _record: &JobRecord,
+        _dir: &Path,
+        _scope: &Scope,
+    ) -> anyhow::Result<Option<Ending>> {
+        Ok(None)
     }
 }
 
