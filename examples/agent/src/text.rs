@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+pub(crate) use scopetree_host::util::escape_json;
+use scopetree_host::util::is_high_control;
 use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 
 /// Replaces whatever could move the cursor or reorder a line. Newlines and tabs stay.
@@ -17,23 +19,6 @@ pub(crate) fn printable(text: &str) -> String {
         _ => Some(character),
     };
     text.chars().filter_map(visible).collect()
-}
-
-/// Escapes what JSON allows in a string, but a terminal or a line splitter would act on.
-pub(crate) fn escape_json(json: &str) -> String {
-    let mut escaped = String::with_capacity(json.len() + 1);
-    for character in json.chars() {
-        match is_high_control(character) {
-            true => escaped += &format!("\\u{:04x}", u32::from(character)),
-            false => escaped.push(character),
-        }
-    }
-    escaped
-}
-
-/// The controls beyond ASCII's first 32: C1, line separators, and changes of writing direction.
-fn is_high_control(character: char) -> bool {
-    matches!(character, '\x7f'..='\u{9f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
 /// `text` as one printable line of at most `columns`.

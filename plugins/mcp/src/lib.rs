@@ -19,6 +19,7 @@
 #![forbid(unsafe_code)]
 
 mod client;
+mod lines;
 mod server;
 
 pub use client::McpPlugin;

@@ -96,6 +96,11 @@ fn try_open(path: &Path, options: &SqliteOptions) -> Result<(Connection, Connect
         }
     }
     configure(&writer, options)?;
+    if format == 0 {
+        writer.execute_batch("PRAGMA auto_vacuum = INCREMENTAL")?;
+    }
+    // A copy made by `VACUUM INTO` has lost this.
+    writer.execute_batch("PRAGMA journal_mode = WAL")?;
     if format < FORMAT {
         migrate(&mut writer, path)?;
     }
@@ -152,7 +157,6 @@ fn configure(writer: &Connection, options: &SqliteOptions) -> rusqlite::Result<(
 }
 
 fn migrate(writer: &mut Connection, path: &Path) -> Result<(), Failure> {
-    writer.execute_batch("PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL")?;
     let transaction = writer.transaction_with_behavior(TransactionBehavior::Immediate)?;
     // Another host may have been quicker.
     let format = format_of(&transaction, path)?;

@@ -1,11 +1,12 @@
 use std::collections::HashSet;
 use std::fs::{File, OpenOptions};
-use std::io::{self, Write};
+use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::Context;
 use parking_lot::Mutex;
+use scopetree_host::util::escape_json;
 use scopetree_host::{Activation, Decision, Plugin, ToolCall, ToolResult, ToolUse, async_trait};
 use serde::Deserialize;
 use serde_json::json;
@@ -99,7 +100,7 @@ fn line(call: &ToolCall, request: &ToolUse, result: Option<&ToolResult>) -> Stri
     if let Some(result) = result.filter(|result| result.is_error) {
         line["error"] = result.output["error"].clone();
     }
-    format!("{line}\n")
+    escape_json(&line.to_string()) + "\n"
 }
 
 /// Opened for each line, so that the file can be rotated.
@@ -109,9 +110,31 @@ struct Log(Arc<Path>);
 impl Log {
     async fn append(&self, line: String) -> anyhow::Result<()> {
         let log = self.clone();
-        // One write, so that the lines of parallel calls and other hosts do not mix.
-        let written = tokio::task::spawn_blocking(move || log.open()?.write_all(line.as_bytes()));
+        let written = tokio::task::spawn_blocking(move || log.write(line));
         written.await?.with_context(|| format!("cannot write to {}", self.0.display()))
+    }
+
+    fn write(&self, mut line: String) -> io::Result<()> {
+        let mut file = self.open()?;
+        // Another writer's unfinished line would look torn. Some file systems have no locks.
+        let _ = file.lock();
+        if !line.is_empty() && self.is_torn().unwrap_or(false) {
+            line.insert(0, '\n');
+        }
+        // One write, so that the lines of parallel calls and other hosts do not mix.
+        file.write_all(line.as_bytes())
+    }
+
+    /// Whether the last line was cut short, as by a full disk.
+    fn is_torn(&self) -> io::Result<bool> {
+        // Opening a pipe to read would take its reader's place.
+        if !self.0.is_file() {
+            return Ok(false);
+        }
+        let (mut file, mut last) = (File::open(&self.0)?, [0]);
+        file.seek(SeekFrom::End(-1))?;
+        file.read_exact(&mut last)?;
+        Ok(last != *b"\n")
     }
 
     fn open(&self) -> io::Result<File> {

@@ -75,7 +75,7 @@ pub use data::{
     Approval, ApprovalRequest, Ceiling, Checked, Decision, Event, HoldInfo, JobKind, JobState,
     JobStatus, Message, Notice, Offer, Outcome, PluginInfo, PluginProblem, QueryOptions, Rebuild,
     Released, StopOutcome, StopReport, Task, Terminal, ToolResult, ToolSpec, ToolUse, Usage, Wake,
-    WakeSpec,
+    WakeSpec, brief,
 };
 pub use driver::{Events, Query, Receipt};
 pub use host::{Blocker, Host, HostBuilder, HostSnapshot, LocationSnapshot, SessionSnapshot};

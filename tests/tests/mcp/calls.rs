@@ -89,3 +89,14 @@ fn calls_past_the_limit_are_refused_and_the_rest_go_on() {
         assert_eq!(client.finish(wait)["reason"], "ended");
     }
 }
+
+#[test]
+fn slow_patterns_hold_up_neither_other_calls_nor_their_own_timeout() {
+    let setup = Setup::new();
+    let mut client = setup.start();
+    let job = shell(&mut client, "seq 60000 | tr '0-9\\n' ababbaabbab")["job"].clone();
+    let wait = json!({ "jobs": [job], "until": "a.{9000}[cd]", "timeout": "1s" });
+    let waits = [(); 2].map(|()| client.begin("job_wait", wait.clone()));
+    assert_eq!(shell(&mut client, "echo other")["text"], "other\n");
+    waits.into_iter().for_each(|wait| assert_eq!(client.finish(wait)["reason"], "timeout"));
+}

@@ -1,6 +1,7 @@
 //! `scopetree mcp`, and MCP servers as plugins, through the binary and with real processes.
 #![cfg(target_os = "linux")]
 
+mod brief;
 mod calls;
 mod embedded;
 mod endings;

@@ -120,3 +120,34 @@ fn a_config_change_rebuilds_the_plugins_under_a_running_wait() {
     assert_eq!(client.finish(wait)["jobs"][0]["text"], "done\n");
     assert_eq!(shell(&mut client, "true")["notices"], json!([]));
 }
+
+#[test]
+fn descriptions_promise_no_wake_up_and_say_which_tools_only_read() {
+    for tool in Setup::new().start().tools() {
+        let name = tool["name"].as_str().unwrap();
+        assert!(!tool.to_string().contains("notice"), "{tool}");
+        let only_reads = ["job_list", "job_output", "job_wait"].contains(&name);
+        assert_eq!(tool["annotations"]["readOnlyHint"] == true, only_reads, "{name}");
+        assert_eq!(tool["_meta"]["anthropic/alwaysLoad"], true);
+        let says = |words| tool["description"].as_str().unwrap().contains(words);
+        assert!(name != "shell" || (says("Call job_wait") && says("run concurrently")));
+    }
+}
+
+#[test]
+fn a_request_that_cannot_be_read_is_refused_under_its_id() {
+    let setup = Setup::new();
+    let mut client = setup.start();
+    let before = client.footprint().peak_kib;
+    let many = format!("[{}0]", r#"{"a":1},"#.repeat(800_000));
+    let deep = "[".repeat(500) + &"]".repeat(500);
+    let values = [br#""\ud83d""#, &b"\"\xff\""[..], b"1e999", deep.as_bytes(), many.as_bytes()];
+    for (id, value) in (100..).zip(values) {
+        let start = br#"{"jsonrpc":"2.0","method":"tools/call","params":{"name":"shell","arguments":{"command":"#;
+        client.send_line([start, value, format!(r#"}}}},"id":{id}}}"#).as_bytes()].concat());
+        let error = &client.receive(|message| message["id"] == id)["error"];
+        assert!(error["message"].as_str().unwrap().contains("cannot be read"), "{error}");
+    }
+    assert!(client.footprint().peak_kib - before < 64 << 10);
+    assert_eq!(shell(&mut client, "echo fine")["text"], "fine\n");
+}

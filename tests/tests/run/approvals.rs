@@ -67,3 +67,24 @@ async fn a_signal_ends_a_question_that_shows_its_call_harmlessly() {
     assert!(shown.contains(r#"command: "touch ran #\u001b[9A\rtrue""#), "{shown}");
     assert!(shown.contains("! interrupted") && !sandbox.cwd().join("ran").exists(), "{shown}");
 }
+
+#[tokio::test]
+async fn always_covers_one_command_and_a_refusal_carries_its_reason() {
+    let commands = ["mkdir a,b", "touch one", "touch two && mkdir a,b/c", "rm one"];
+    let calls = commands.map(|command| Answer::call("shell", json!({ "command": command })));
+    let provider = Provider::script(calls.into_iter().chain([Answer::text("done")]));
+    let sandbox = sandbox!();
+    let allow = ["--allow", "job_input,shell(mkdir a,b*)"];
+    let mut terminal = Terminal::start(command(&sandbox, &provider, &allow), 200);
+    for (asked, answer) in ["a\n", "no, Keep it\n"].into_iter().enumerate() {
+        terminal.until(QUESTION, asked + 1).await;
+        terminal.press(answer);
+    }
+    let shown = terminal.finish(0).await;
+    assert!(
+        shown.matches(QUESTION).count() == 2 && shown.contains("for shell(touch *)"),
+        "{shown}"
+    );
+    assert!(shown.contains("and said: Keep it"), "{shown}");
+    assert!(["one", "two", "a,b/c"].iter().all(|file| sandbox.cwd().join(file).exists()));
+}

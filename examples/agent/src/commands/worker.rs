@@ -35,6 +35,9 @@ pub(crate) struct WorkerArgs {
     /// How often a job reports its output and hears of a stop [default: 250ms]
     #[arg(long, value_name = "D", value_parser = parse_duration)]
     heartbeat: Option<Duration>,
+    /// The interval that a silent job's reports slow down to [default: 5s]
+    #[arg(long, value_name = "D", value_parser = parse_duration)]
+    idle_heartbeat: Option<Duration>,
     /// What job statuses call this worker [default: PID@HOST]
     #[arg(long, value_name = "NAME")]
     name: Option<String>,
@@ -108,6 +111,7 @@ impl WorkerArgs {
         let worker = with(worker, cwd, Worker::cwd);
         let worker = with(worker, self.max_jobs, Worker::max_jobs);
         let worker = with(worker, self.heartbeat, Worker::heartbeat);
+        let worker = with(worker, self.idle_heartbeat, Worker::idle_heartbeat);
         let worker = with(worker, self.name, Worker::name);
         let worker = with(worker, scopetree_llm::KEY_VARIABLES.iter().copied(), Worker::hide_env);
         let worker = with(worker, self.hide_env, Worker::hide_env);

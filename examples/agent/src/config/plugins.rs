@@ -55,9 +55,9 @@ impl Plugins {
         self.activate(&state).await
     }
 
-    /// Whether the flags or the config allow `tool` by name.
-    pub(crate) async fn allows(&self, tool: &str) -> bool {
-        self.state.lock().await.list.permissions.allows(tool)
+    /// The rules of the flags and the config.
+    pub(crate) async fn permissions(&self) -> Permissions {
+        self.state.lock().await.list.permissions.clone()
     }
 
     async fn activate(&self, state: &State) -> Result<Rebuild, Error> {

@@ -30,6 +30,8 @@ const PATIENCE: Duration = Duration::from_secs(1);
 const EXIT_NEWS: Duration = Duration::from_secs(5);
 const STDERR_TAIL_BYTES: usize = 2048;
 const MAX_PAGES: usize = 64;
+/// The most JSON values in one message from a server.
+const MAX_VALUES: usize = 1 << 18;
 
 pub(super) struct Connection {
     server: ServerProcess,
@@ -134,6 +136,7 @@ impl ServerProcess {
         let process = self.process.clone();
         let (stdout, stdin) =
             process.take_stdout().zip(process.take_stdin()).context("no pipes")?;
+        let stdout = crate::lines::checked(stdout, MAX_VALUES);
         let lines = AsyncRwTransport::new(stdout, stdin).with_max_line_length(MAX_LINE_BYTES);
         let config = ClientConfig::new(ClientCapabilities::default(), crate::implementation())
             .with_protocol_version(ProtocolVersion::LATEST_WITH_INITIALIZE);

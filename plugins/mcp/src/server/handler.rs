@@ -5,24 +5,31 @@ use std::{convert::Infallible, sync::Arc, time::Duration};
 use rmcp::{
     ErrorData, RoleServer, ServerHandler,
     model::{
-        CallToolRequestParams, CallToolResponse, CallToolResult, ListToolsResult,
-        PaginatedRequestParams, ProgressNotificationParam, ServerCapabilities, ServerConfig,
-        SubscriptionFilter, Tool,
+        CallToolRequestParams, CallToolResponse, CallToolResult, CustomRequest, CustomResult,
+        ListToolsResult, PaginatedRequestParams, ProgressNotificationParam, ServerCapabilities,
+        ServerConfig, SubscriptionFilter, Tool, ToolAnnotations,
     },
     service::{NotificationContext, RequestContext, SubscriptionContext},
 };
 use scopetree::Scope;
-use scopetree_host::{Error, ErrorCode, Event, Notice, Receipt, ToolResult};
-use serde_json::{Value, json};
+use scopetree_host::{Error, ErrorCode, Event, Receipt, ToolResult, ToolSpec};
+use serde_json::{Map, Value};
 use tokio::{
-    sync::{Mutex, Semaphore},
+    sync::{Mutex, OwnedSemaphorePermit, Semaphore},
     time::Instant,
 };
 
-use super::{Server, schema, wire::Connection};
-use crate::clip;
+use super::{
+    Server, reply, schema,
+    wire::{Attached, Connection},
+};
+use crate::{clip, lines::UNREADABLE};
 
 const MAX_CALLS: usize = 1024;
+/// What the large requests in flight and the large replies that wait to be written may add up to.
+const MAX_BYTES: usize = 64 << 20;
+/// A message up to this size is bounded by the limits on numbers alone.
+const SMALL_MESSAGE: usize = 64 << 10;
 /// Some providers refuse a request that has a longer one.
 const MAX_DESCRIPTION_CHARS: usize = 1024;
 const PROGRESS_EVERY: Duration = Duration::from_secs(1);
@@ -33,6 +40,7 @@ pub(super) struct Handler {
     requests: Scope,
     connection: Arc<Connection>,
     calls: Semaphore,
+    bytes: Arc<Semaphore>,
     /// Held by whoever tells a client of the older protocol about new tools.
     announcer: Mutex<()>,
 }
@@ -40,17 +48,36 @@ pub(super) struct Handler {
 impl Handler {
     pub(super) fn new(server: Server, requests: Scope, connection: Arc<Connection>) -> Self {
         let (calls, announcer) = (Semaphore::new(MAX_CALLS), Mutex::new(()));
-        Self { server, requests, connection, calls, announcer }
+        Self {
+            server,
+            requests,
+            connection,
+            calls,
+            bytes: Semaphore::new(MAX_BYTES).into(),
+            announcer,
+        }
+    }
+
+    /// Counts a request or a result against the memory limit, until the permit is dropped.
+    fn reserve(&self, value: &Value, consequence: &str) -> Result<OwnedSemaphorePermit, Error> {
+        let bytes = weight(value).saturating_sub(SMALL_MESSAGE).min(MAX_BYTES) as u32;
+        self.bytes.clone().try_acquire_many_owned(bytes).map_err(|_| {
+            let message = format!("{MAX_BYTES} bytes of requests and unread replies are waiting");
+            Error::new(ErrorCode::LimitReached, format!("{message}, so {consequence}"))
+        })
+    }
+
+    fn reply(&self, tool: &str, result: ToolResult, news: Vec<Event>) -> CallToolResult {
+        match self.server.is_brief {
+            true => reply::brief(tool, &result, &news),
+            false => reply::full(result, news),
+        }
     }
 
     async fn tools(&self) -> Vec<Tool> {
         let specs = self.server.session.location().tools().await;
         let offered = specs.into_iter().filter(|spec| !self.server.hidden.contains(&spec.name));
-        let tools = offered.map(|spec| {
-            let description = clip(&spec.description, MAX_DESCRIPTION_CHARS);
-            Tool::new(spec.name, description, schema::portable(spec.input_schema))
-        });
-        tools.collect()
+        offered.map(listed).collect()
     }
 
     async fn call(
@@ -67,6 +94,7 @@ impl Handler {
             let message = format!("the limit of {MAX_CALLS} calls at once was reached");
             Error::new(ErrorCode::LimitReached, message)
         })?;
+        let _memory = self.reserve(&input, "the call was not made")?;
         let answer = self.requests.scoped("request", async |_| {
             tokio::select! {
                 biased;
@@ -138,18 +166,35 @@ impl ServerHandler for Handler {
         request: CallToolRequestParams,
         context: RequestContext<RoleServer>,
     ) -> Result<CallToolResponse, ErrorData> {
-        let (result, of_result) = match self.call(request, &context).await {
-            Ok((result, receipt)) => (result, Some(receipt)),
-            Err(error) => (error.into(), None),
-        };
+        let tool = request.name.clone();
+        let answer = self.call(request, &context).await.and_then(|(result, receipt)| {
+            let memory =
+                self.reserve(&result.output, "the call was made but its result was dropped")?;
+            Ok((result, Some(receipt), Some(memory)))
+        });
+        let (result, of_result, memory) = answer.unwrap_or_else(|error| (error.into(), None, None));
         // After a cancellation the id may already be another call's, and a client that is leaving
         // will pass nothing on.
         if context.ct.is_cancelled() || self.requests.is_closing() {
-            return Ok(reply(result, Vec::new()).into());
+            return Ok(self.reply(&tool, result, Vec::new()).into());
         }
         let (notices, of_notices) = self.server.session.take_notices();
-        self.connection.acknowledge_with(&context.id, of_result.into_iter().chain([of_notices]));
-        Ok(reply(result, notices).into())
+        let news = notices.into_iter().map(|notice| Event::Notice(notice.into())).collect();
+        let receipts = of_result.into_iter().chain([of_notices]).collect();
+        self.connection.attach(&context.id, Attached { receipts, memory });
+        Ok(self.reply(&tool, result, news).into())
+    }
+
+    async fn on_custom_request(
+        &self,
+        request: CustomRequest,
+        _: RequestContext<RoleServer>,
+    ) -> Result<CustomResult, ErrorData> {
+        let why = request.params.as_ref().and_then(|params| params["message"].as_str());
+        Err(match why.filter(|_| request.method == UNREADABLE) {
+            Some(why) => ErrorData::invalid_request(why.to_owned(), None),
+            None => ErrorData::new(rmcp::model::ErrorCode::METHOD_NOT_FOUND, request.method, None),
+        })
     }
 
     async fn on_initialized(&self, context: NotificationContext<RoleServer>) {
@@ -190,17 +235,23 @@ async fn report_progress(context: &RequestContext<RoleServer>) -> Infallible {
     }
 }
 
-fn reply(result: ToolResult, notices: Vec<Notice>) -> CallToolResult {
-    let mut output = result.output;
-    let notices: Vec<_> = notices.into_iter().map(|notice| Event::Notice(notice.into())).collect();
-    if let Value::Object(fields) = &mut output
-        && let Some(own) = fields.insert("notices".into(), json!(notices))
-        && own != json!([])
-    {
-        fields.insert("tool_notices".into(), own);
+/// Roughly the memory that a value takes.
+fn weight(value: &Value) -> usize {
+    128 + match value {
+        Value::String(text) => text.len(),
+        Value::Array(items) => items.iter().map(weight).sum(),
+        Value::Object(fields) => fields.iter().map(|(key, value)| key.len() + weight(value)).sum(),
+        _ => 0,
     }
-    match result.is_error {
-        true => CallToolResult::structured_error(output),
-        false => CallToolResult::structured(output),
-    }
+}
+
+fn listed(spec: ToolSpec) -> Tool {
+    let description = clip(&spec.description, MAX_DESCRIPTION_CHARS);
+    // Claude Code hides a tool until it is searched for. That suits other servers' many tools.
+    let is_own = !spec.name.contains("__");
+    let mut tool = Tool::new(spec.name, description, schema::portable(spec.input_schema));
+    tool.annotations = spec.read_only.then(|| ToolAnnotations::new().read_only(true));
+    let always_load = Map::from_iter([("anthropic/alwaysLoad".to_owned(), true.into())]);
+    tool.meta = is_own.then(|| always_load.into());
+    tool
 }

@@ -1,6 +1,7 @@
 //! Serves a session's tools.
 
 mod handler;
+mod reply;
 mod schema;
 mod wire;
 
@@ -19,6 +20,9 @@ use self::{
 const LAST_CALLS: Duration = Duration::from_millis(500);
 /// How long the last replies wait for a client that is not reading.
 const LAST_WRITES: Duration = Duration::from_secs(1);
+const BRIEF_WAIT: Duration = Duration::from_secs(50);
+/// The most JSON values in one request.
+const MAX_VALUES: usize = 1 << 16;
 
 /// Offers the tools of a session without a backend to one MCP client.
 ///
@@ -31,6 +35,7 @@ pub struct Server {
     session: Session,
     hidden: Vec<String>,
     instructions: Option<String>,
+    is_brief: bool,
 }
 
 /// Why serving ended other than by the client leaving or the session closing.
@@ -41,7 +46,7 @@ pub struct ServeError(Cause);
 impl Server {
     /// A server for every tool of `session`.
     pub fn new(session: Session) -> Self {
-        Self { session, hidden: Vec::new(), instructions: None }
+        Self { session, hidden: Vec::new(), instructions: None, is_brief: false }
     }
 
     /// Neither lists nor runs the tool with this name.
@@ -56,6 +61,15 @@ impl Server {
         self
     }
 
+    /// Replies with the [brief form](scopetree_host::brief) of each result, as text alone.
+    ///
+    /// The tools then wait 50 seconds by default, since most clients give up after 60.
+    pub fn brief(mut self) -> Self {
+        self.session.reply_briefly(BRIEF_WAIT);
+        self.is_brief = true;
+        self
+    }
+
     /// Serves one JSON message a line, until `input` ends, `output` breaks or the session closes.
     ///
     /// Calls still in flight are then cancelled, as they are if this future is dropped. Jobs go on
@@ -66,6 +80,7 @@ impl Server {
         W: AsyncWrite + Send + Unpin + 'static,
     {
         let connection = Arc::new(Connection::default());
+        let input = crate::lines::checked(input, MAX_VALUES);
         let (wire, scope) =
             (Wire::new(input, output, connection.clone()), self.session.scope().clone());
         match scope.scoped("mcp", async |scope| self.run(&scope, wire, connection).await).await {

@@ -22,12 +22,20 @@ use rmcp::{
 use scopetree_host::Receipt;
 use tokio::{
     io::{AsyncRead, AsyncWrite},
-    sync::Notify,
+    sync::{Notify, OwnedSemaphorePermit},
 };
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 /// With this many messages waiting for a client that does not read, no more input is taken.
 const MAX_UNWRITTEN: usize = 1024;
+
+/// What goes with a reply.
+#[derive(Default)]
+pub(super) struct Attached {
+    /// Acknowledged once it is written.
+    pub(super) receipts: Vec<Receipt>,
+    pub(super) memory: Option<OwnedSemaphorePermit>,
+}
 
 /// What the transport, the handler and the server share.
 #[derive(Default)]
@@ -35,7 +43,7 @@ pub(super) struct Connection {
     pub(super) input_ended: CancellationToken,
     pub(super) output_ended: CancellationToken,
     /// The calls that are neither answered nor cancelled, each with what its reply will carry.
-    open_calls: Mutex<HashMap<RequestId, Vec<Receipt>>>,
+    open_calls: Mutex<HashMap<RequestId, Attached>>,
     unwritten: TaskTracker,
     /// A call was closed, or a message written.
     changed: Notify,
@@ -43,14 +51,10 @@ pub(super) struct Connection {
 }
 
 impl Connection {
-    /// Acknowledges `receipts` once the reply to `call` is written, and drops them if it never is.
-    pub(super) fn acknowledge_with(
-        &self,
-        call: &RequestId,
-        receipts: impl Iterator<Item = Receipt>,
-    ) {
-        if let Some(carried) = self.open_calls.lock().get_mut(call) {
-            carried.extend(receipts);
+    /// Keeps `attached` until the reply to `call` is written, or never will be.
+    pub(super) fn attach(&self, call: &RequestId, attached: Attached) {
+        if let Some(open) = self.open_calls.lock().get_mut(call) {
+            *open = attached;
         }
     }
 
@@ -79,10 +83,10 @@ impl Connection {
         }
     }
 
-    fn close_call(&self, call: Option<&RequestId>) -> Vec<Receipt> {
-        let receipts = call.and_then(|call| self.open_calls.lock().remove(call));
+    fn close_call(&self, call: Option<&RequestId>) -> Attached {
+        let attached = call.and_then(|call| self.open_calls.lock().remove(call));
         self.changed.notify_waiters();
-        receipts.unwrap_or_default()
+        attached.unwrap_or_default()
     }
 
     /// Takes note of a message, and says whether rmcp should see it.
@@ -96,7 +100,7 @@ impl Connection {
                     return false;
                 }
                 if matches!(request.request, ClientRequest::CallToolRequest(_)) {
-                    open_calls.insert(request.id.clone(), Vec::new());
+                    open_calls.insert(request.id.clone(), Attached::default());
                 }
                 true
             }
@@ -153,7 +157,7 @@ where
     ) -> impl Future<Output = io::Result<()>> + Send + 'static {
         let connection = self.connection.clone();
         let unwritten = connection.unwritten.token();
-        let mut receipts = connection.close_call(match &message {
+        let Attached { mut receipts, memory } = connection.close_call(match &message {
             JsonRpcMessage::Response(response) => Some(&response.id),
             JsonRpcMessage::Error(error) => error.id.as_ref(),
             _ => None,
@@ -164,7 +168,7 @@ where
         let write = self.lines.send(message);
         async move {
             let written = connection.write(write).await;
-            drop(unwritten);
+            drop((unwritten, memory));
             connection.changed.notify_waiters();
             written?;
             let acknowledged = receipts.into_iter().map(Receipt::acknowledge);

@@ -163,3 +163,14 @@ async fn files_are_private() {
     host.close().await.unwrap();
     assert_eq!(dir.join("hosts").read_dir().unwrap().count(), 0);
 }
+
+#[tokio::test]
+async fn a_store_restored_from_a_vacuumed_copy_gets_its_log_back() {
+    let (used, restored) = (used_store().await, tempdir().unwrap());
+    let copy = restored.path().join("store.db");
+    connect(used.path()).execute("VACUUM INTO ?1", [copy.to_str()]).unwrap();
+    let store = SqliteStore::open(restored.path()).await.unwrap();
+    assert_eq!(store.jobs(&JobQuery::default()).await.unwrap().len(), 10);
+    let mode = connect(restored.path()).pragma_query_value(None, "journal_mode", |row| row.get(0));
+    assert_eq!(mode, Ok("wal".to_owned()));
+}

@@ -1,6 +1,7 @@
 //! The other machine's side: takes jobs from a queue and runs them.
 
 mod activity;
+mod pace;
 mod run;
 
 use std::num::NonZero;
@@ -39,6 +40,7 @@ pub struct Worker {
     cwd: PathBuf,
     max_jobs: usize,
     heartbeat: Duration,
+    idle_heartbeat: Duration,
     hidden: Vec<String>,
     passed: Vec<String>,
 }
@@ -56,6 +58,7 @@ impl Worker {
             cwd: PathBuf::from("."),
             max_jobs: std::thread::available_parallelism().map_or(1, NonZero::get),
             heartbeat: Duration::from_millis(250),
+            idle_heartbeat: Duration::from_secs(5),
             hidden: Vec::new(),
             passed: Vec::new(),
         }
@@ -84,6 +87,14 @@ impl Worker {
     /// Each report is a write on the server. A job's heartbeat timeout may shorten the interval.
     pub fn heartbeat(mut self, interval: Duration) -> Self {
         self.heartbeat = interval;
+        self
+    }
+
+    /// The interval that the reports of a silent job slow down to. Default and maximum: 5 s.
+    ///
+    /// Such a job hears of a stop that much later. A value below the heartbeat's has no effect.
+    pub fn idle_heartbeat(mut self, interval: Duration) -> Self {
+        self.idle_heartbeat = interval;
         self
     }
 
@@ -143,6 +154,13 @@ impl Worker {
         if !(1..=10_000).contains(&self.max_jobs) {
             let jobs = self.max_jobs;
             return Err(Error::invalid(format!("a worker runs 1 to 10000 jobs, not {jobs}")));
+        }
+        // The host waits only so long for a stop to be confirmed.
+        if self.idle_heartbeat > Duration::from_secs(5) {
+            let interval = self.idle_heartbeat;
+            return Err(Error::invalid(format!(
+                "an idle heartbeat takes up to 5s, not {interval:?}"
+            )));
         }
         if !(Duration::from_millis(50)..=Duration::from_secs(5)).contains(&self.heartbeat) {
             let interval = self.heartbeat;

@@ -13,6 +13,7 @@ use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::Worker;
+use super::pace::Pace;
 use crate::client::{Client, Fault, FaultKind};
 use crate::outcome::LATE_CLAIM;
 use crate::tail::Tail;
@@ -158,7 +159,7 @@ impl Executor {
         let shell = passed.iter().fold(shell, |shell, name| shell.pass_env(name));
         Command::shell(&request.command)
             .env_clear()
-            .envs(shell.inherited_env())
+            .envs(shell.job_env())
             .envs([("SCOPETREE_JOB", id), ("SCOPETREE_WORKER", name)])
             .envs(&request.env)
             .env("PWD", &cwd)
@@ -229,14 +230,22 @@ impl Run<'_> {
 
     /// A stop arrives only as the answer to a heartbeat, so a silent job beats too.
     async fn beat(&self) -> Infallible {
-        let interval = self.executor.worker.heartbeat.min(self.task.heartbeat_timeout / 4);
-        let mut heard = self.started;
+        let (worker, longest) = (&self.executor.worker, self.task.heartbeat_timeout / 4);
+        let interval = worker.heartbeat.min(longest);
+        let mut pace = Pace::new(worker.idle_heartbeat.min(longest));
+        let (mut heard, mut reported) = (self.started, (Some(0), None));
         loop {
             sleep(interval).await;
+            let progress = (self.process.output().written().ok(), self.process.status().exit);
+            let now = self.started.elapsed();
+            if !pace.is_due(now, progress != reported) {
+                continue;
+            }
             let report = self.report(LIVE_TAIL);
             let recall = match self.executor.client.heartbeat(self.task.token, &report).await {
                 Ok(stop) => {
-                    heard = Instant::now();
+                    (heard, reported) = (Instant::now(), progress);
+                    pace.sent(now);
                     stop.then_some(Recall::Stop)
                 }
                 Err(fault) => (fault.kind == FaultKind::NotFound || self.task.is_given_up(heard))

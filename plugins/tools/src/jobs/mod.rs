@@ -1,5 +1,6 @@
 //! The tools that read, await, feed and stop jobs of any kind.
 
+mod input;
 mod report;
 mod search;
 mod wait;
@@ -9,21 +10,21 @@ use std::time::Duration;
 use schemars::JsonSchema;
 use scopetree_host::{
     Activation, DurationArg, Error, ErrorCode, Job, NoArguments, Plugin, Reply, Tool, ToolCall,
-    async_trait,
+    async_trait, brief,
 };
 use serde::Deserialize;
 use serde_json::json;
 
 pub use self::report::JobReport;
-use self::report::{Part, REPLY_BYTES};
+use self::{
+    report::{Part, REPLY_BYTES},
+    search::Pattern,
+};
 
 const LARGEST_REPLY: usize = 4 << 20;
 const DEFAULT_GRACE: Duration = Duration::from_secs(3);
 /// How long after the grace `job_stop` waits for an end that a failing store may never record.
 const STOP_PATIENCE: Duration = Duration::from_secs(30);
-/// How long `job_input` waits for an answer, and the pause that it takes for the answer's end.
-const ANSWER_WAIT: Duration = Duration::from_secs(2);
-const ANSWER_PAUSE: Duration = Duration::from_millis(200);
 
 /// The `jobs` plugin: the tools `job_output`, `job_wait`, `job_input`, `job_stop` and `job_list`.
 ///
@@ -47,11 +48,11 @@ impl Plugin for Jobs {
     }
 
     async fn activate(&self, plugin: Activation) -> anyhow::Result<()> {
-        plugin.tool(Tool::new("job_output", OUTPUT, output))?;
-        plugin.tool(wait::tool())?;
-        plugin.tool(Tool::new("job_input", INPUT, input))?;
+        plugin.tool(Tool::new("job_output", OUTPUT, output).read_only())?;
+        plugin.tool(wait::tool().read_only())?;
+        plugin.tool(input::tool())?;
         plugin.tool(Tool::new("job_stop", STOP, stop))?;
-        plugin.tool(Tool::new("job_list", LIST, list))?;
+        plugin.tool(Tool::new("job_list", LIST, list).read_only())?;
         Ok(())
     }
 }
@@ -64,9 +65,8 @@ async fn ended(job: &Job) {
 }
 
 const OUTPUT: &str = "Reads a job's status and output, without waiting. With no cursor it gives \
-    what you have not read yet; for a job that has ended, the end of that, and `skipped_from` if \
-    there is more before it. Pass `cursor` 0 to read from the start, and `next_cursor` to go on \
-    while `more` is true. Reading deletes nothing.";
+    what you have not read yet. Pass `cursor` 0 to read from the start; a reply that leaves \
+    something out gives the cursor to go on from. `grep` searches all of it. Reading deletes nothing.";
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -75,74 +75,44 @@ struct OutputArguments {
     job: String,
     /// The byte offset to read from.
     cursor: Option<u64>,
-    /// The most text to return. Default: 32768.
+    /// The most text to return, up to 4 MiB.
     max_bytes: Option<usize>,
     /// A regex. Returns only the lines that match, from the cursor or else from the start.
     grep: Option<String>,
+    /// Return the pty's screen as a person would see it, for a full-screen program.
+    screen: Option<bool>,
 }
 
 async fn output(call: ToolCall, arguments: OutputArguments) -> anyhow::Result<Reply> {
-    let max_bytes = arguments.max_bytes.unwrap_or(REPLY_BYTES).min(LARGEST_REPLY);
-    if max_bytes == 0 {
-        return Err(Error::invalid("max_bytes must be at least 1, not 0").into());
-    }
-    let part = match (arguments.grep, arguments.cursor) {
-        (Some(grep), cursor) => {
-            Part::Matching(cursor.unwrap_or(0), search::pattern("grep", &grep)?)
-        }
-        (None, Some(cursor)) => Part::From(cursor),
-        (None, None) => Part::Unread,
-    };
-    let job = call.job(&arguments.job).await?;
-    Ok(Reply::later(async move { Ok(JobReport::read(&call, &job, part, max_bytes).await) }))
-}
-
-const INPUT: &str = "Sends text to a job that was started with `stdin` pipe or pty, and returns \
-    its status and the output that follows within 2 seconds. The text is sent as it is, so end a \
-    line with \\n. On a pty, \\u0003 is Ctrl-C.";
-
-#[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-struct InputArguments {
-    /// The job's id.
-    job: String,
-    /// What to send.
-    #[serde(default)]
-    text: String,
-    /// Whether to end the input after the text.
-    eof: Option<bool>,
-}
-
-async fn input(call: ToolCall, arguments: InputArguments) -> anyhow::Result<Reply> {
-    let job = call.job(&arguments.job).await?;
     Ok(Reply::later(async move {
-        let (output, eof) = (job.output(), arguments.eof.unwrap_or(false));
-        let end = async || anyhow::Ok(output.tail(0, 1).await?.next_cursor);
-        let before = end().await?;
-        job.write(&arguments.text, eof).await?;
-        let answered = async {
-            // The end of its input usually ends a job, and that is the answer to wait for.
-            if eof {
-                std::future::pending::<()>().await;
-            }
-            output.grown(before).await;
-            while let Ok(seen) = end().await
-                && tokio::time::timeout(ANSWER_PAUSE, output.grown(seen)).await.is_ok()
-            {
-                tokio::time::sleep(ANSWER_PAUSE / 10).await;
-            }
-        };
-        tokio::select! {
-            () = ended(&job) => {}
-            _ = tokio::time::timeout(ANSWER_WAIT, answered) => {}
+        let OutputArguments { job, cursor, max_bytes, grep, screen } = arguments;
+        let asked = max_bytes.map(|max_bytes| max_bytes.min(LARGEST_REPLY));
+        if asked == Some(0) {
+            return Err(Error::invalid("max_bytes must be at least 1, not 0").into());
         }
-        Ok(JobReport::read(&call, &job, Part::Latest, REPLY_BYTES).await)
+        let pattern = Pattern::optional(call.session(), "grep", grep.as_deref()).await?;
+        let job = call.job(&job).await?;
+        let part = match (pattern, cursor, screen == Some(true)) {
+            (None, None, true) => Part::screen_of(&job).await?,
+            (_, _, true) => {
+                return Err(Error::invalid("screen goes with neither cursor nor grep").into());
+            }
+            (Some(pattern), cursor, _) => Part::Matching(cursor.unwrap_or(0), pattern),
+            (None, Some(cursor), _) => Part::From(cursor),
+            (None, None, _) if asked.is_some() => Part::UnreadPiece,
+            (None, None, _) => Part::Unread,
+        };
+        let is_paging = matches!(part, Part::From(_) | Part::Matching(..));
+        let is_brief = call.session().brief_wait().is_some();
+        let default = if is_paging && is_brief { brief::PAGE_BYTES } else { REPLY_BYTES };
+        let report = JobReport::read(&call, &job, part, asked.unwrap_or(default)).await;
+        Ok(report.with_asked_size(asked))
     }))
 }
 
 const STOP: &str = "Stops a job and everything that it started: politely, then by force after \
-    `grace`. Replies once all is gone, with the final status and `outcome`: stopped, already_ended \
-    (what it left running is stopped too) or incomplete (see `survivors`).";
+    `grace`. Replies with the final status once all is gone, or names the survivors. Of a job that \
+    has already ended, it stops what was left running.";
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -176,7 +146,8 @@ fn unrecorded(job: &Job, waited: Duration) -> Error {
     Error::new(ErrorCode::Failed, message)
 }
 
-const LIST: &str = "Lists this session's jobs with their status, finished ones too.";
+const LIST: &str =
+    "Lists this session's jobs with their status, also background jobs that have ended.";
 
 async fn list(call: ToolCall, _: NoArguments) -> anyhow::Result<Reply> {
     Ok(json!({ "jobs": call.session().jobs().await? }).into())

@@ -1,70 +1,208 @@
 //! Looks for a pattern in any job's output, a page at a time.
+//!
+//! One page can take seconds with an unlucky pattern, so matching runs on blocking threads.
+
+use std::{sync::Arc, time::Duration};
 
 use regex::{Regex, RegexBuilder};
-use scopetree_host::{Chunk, Error, Job, Output};
+use scopetree_host::{Chunk, Error, Job, Output, Session};
+use tokio::{sync::Semaphore, time::Instant};
 
-const PAGE_BYTES: usize = 64 << 10;
-/// One `grep` reads no more pages than this, since a job may write faster than it reads.
+pub(super) const PAGE_BYTES: usize = 64 << 10;
+/// One `grep` stops at the next line after either, since a job may write faster than it reads.
 const MAX_PAGES: usize = 2048;
+const GREP_PATIENCE: Duration = Duration::from_secs(20);
 /// A longer line is searched in pieces.
 const LONGEST_LINE: usize = 64 << 10;
-/// How much earlier text a match of `until` may reach back into.
+/// How much earlier text a match may reach back into.
 const LOOK_BACK: usize = 8 << 10;
 const LONGEST_PATTERN: usize = 4096;
 const QUOTED_BYTES: usize = 200;
 
-/// `^` and `$` match at the ends of lines.
-pub(super) fn pattern(argument: &str, source: &str) -> Result<Regex, Error> {
-    if source.len() > LONGEST_PATTERN {
-        return Err(Error::invalid(format!("{argument} is longer than {LONGEST_PATTERN} bytes")));
+/// The blocking threads that one session's searches may occupy.
+struct Threads(Arc<Semaphore>);
+
+impl Default for Threads {
+    fn default() -> Self {
+        Self(Semaphore::new(4).into())
     }
-    let built = RegexBuilder::new(source).multi_line(true).build();
-    built.map_err(|error| Error::invalid(format!("{argument}: {source:?} is not a regex: {error}")))
+}
+
+/// A regex in which `^` and `$` match at the ends of lines.
+#[derive(Debug, Clone)]
+pub(crate) struct Pattern {
+    regex: Arc<Regex>,
+    threads: Arc<Semaphore>,
+}
+
+/// What `until` found.
+#[derive(Debug, Clone)]
+pub(super) struct Found {
+    pub(super) text: String,
+    /// The line that it starts in, or the part of that line around it.
+    pub(super) line: String,
+}
+
+/// The unfinished line that a search by lines carries from one page to the next.
+#[derive(Debug, Clone, Default)]
+pub(super) struct OpenLine {
+    text: String,
+    /// Whether `text` is only the end of a very long line.
+    is_cut: bool,
+    /// Whether an earlier piece of that line has matched.
+    has_matched: bool,
+}
+
+impl Pattern {
+    /// Compiles an argument that may have been left out.
+    pub(crate) async fn optional(
+        session: &Session,
+        argument: &str,
+        source: Option<&str>,
+    ) -> Result<Option<Self>, Error> {
+        let Some(source) = source else { return Ok(None) };
+        if source.len() > LONGEST_PATTERN {
+            let message = format!("{argument} is longer than {LONGEST_PATTERN} bytes");
+            return Err(Error::invalid(message));
+        }
+        let (threads, owned) = (session.extension::<Threads>().0.clone(), source.to_owned());
+        let build = move || RegexBuilder::new(&owned).multi_line(true).build();
+        match blocking(&threads, build).await.and_then(|built| Ok(built?)) {
+            Ok(regex) => Ok(Some(Self { regex: regex.into(), threads })),
+            Err(error) => {
+                Err(Error::invalid(format!("{argument}: {source:?} is not a regex: {error}")))
+            }
+        }
+    }
+
+    async fn run<T: Send + 'static>(
+        &self,
+        search: impl FnOnce(&Regex) -> T + Send + 'static,
+    ) -> anyhow::Result<T> {
+        let regex = self.regex.clone();
+        blocking(&self.threads, move || search(&regex)).await
+    }
+
+    /// The matching lines that `page` completes, and the line that it leaves open. Of a line over
+    /// `widest` bytes, it gives the part around the match.
+    pub(super) async fn lines(
+        &self,
+        open: &OpenLine,
+        page: &str,
+        is_last: bool,
+        widest: usize,
+    ) -> anyhow::Result<(String, OpenLine)> {
+        let mut open = open.clone();
+        open.text += page;
+        self.run(move |regex| open.search(regex, is_last, widest)).await
+    }
+}
+
+/// If this is dropped, the thread finishes its one step and keeps its permit until then.
+async fn blocking<T: Send + 'static>(
+    threads: &Arc<Semaphore>,
+    step: impl FnOnce() -> T + Send + 'static,
+) -> anyhow::Result<T> {
+    let permit = threads.clone().acquire_owned().await?;
+    let stepped = tokio::task::spawn_blocking(move || {
+        let _permit = permit;
+        step()
+    });
+    Ok(stepped.await?)
+}
+
+impl OpenLine {
+    fn search(self, regex: &Regex, is_last: bool, widest: usize) -> (String, Self) {
+        let Self { text, mut is_cut, mut has_matched } = self;
+        let mut matches = String::new();
+        for piece in text.split_inclusive('\n') {
+            let line = piece.trim_end_matches('\n');
+            let is_whole = is_last || piece.ends_with('\n');
+            if !is_whole && line.len() < LONGEST_LINE {
+                return (matches, Self { text: line.to_owned(), is_cut, has_matched });
+            }
+            // The character before a cut stays as context, so that `^` does not match there.
+            let from = if is_cut { line.ceil_char_boundary(1) } else { 0 };
+            let kept = line.floor_char_boundary(line.len().saturating_sub(LOOK_BACK));
+            // Nor may `$` match where a piece merely stops. The next piece has that match again.
+            let found = regex
+                .find_at(line, from)
+                .filter(|found| is_whole || found.end() < line.len() || found.start() <= kept);
+            match found.filter(|_| !has_matched) {
+                Some(_) if is_whole && !is_cut && piece.len() <= widest => matches += piece,
+                Some(found) => matches += &(excerpt(line, found.start(), widest.min(1024)) + "\n"),
+                None => {}
+            }
+            if !is_whole {
+                has_matched |= found.is_some();
+                return (
+                    matches,
+                    Self { text: line[kept..].to_owned(), is_cut: true, has_matched },
+                );
+            }
+            (is_cut, has_matched) = (false, false);
+        }
+        (matches, Self::default())
+    }
+}
+
+/// The part of `line` around the offset `at`, with its cuts marked, in less than `width` bytes.
+fn excerpt(line: &str, at: usize, width: usize) -> String {
+    if line.len() < width {
+        return line.to_owned();
+    }
+    let room = width.saturating_sub(2 * '…'.len_utf8() + 1);
+    let start = line.ceil_char_boundary(at.saturating_sub(room / 4));
+    let end = line.floor_char_boundary(start + room);
+    let mark = |is_cut| if is_cut { "…" } else { "" };
+    [mark(start > 0), &line[start..end], mark(end < line.len())].concat()
 }
 
 /// The lines from `cursor` on that match, as many as fit. The next cursor is at a line's start.
 pub(super) async fn grep(
     output: &dyn Output,
     mut cursor: u64,
-    pattern: &Regex,
+    pattern: &Pattern,
     max_bytes: usize,
 ) -> anyhow::Result<Chunk> {
     let enough = max_bytes - (max_bytes / 2).min(1024);
-    let (mut found, mut open_line) = (String::new(), String::new());
-    let (mut size, mut pages) = (PAGE_BYTES, 0);
+    let (mut found, mut open) = (String::new(), OpenLine::default());
+    let (mut size, mut pages, started) = (PAGE_BYTES, 0, Instant::now());
     loop {
         let mut page = output.read(cursor, size).await?;
-        let text = open_line.clone() + &page.text;
-        let complete = match text.rfind('\n').map_or(0, |newline| newline + 1) {
-            start if page.more && text.len() - start < LONGEST_LINE => start,
-            _ => text.len(),
-        };
-        let lines = text[..complete].split_inclusive('\n');
-        let matches: String =
-            lines.filter(|line| pattern.is_match(line.trim_end_matches('\n'))).collect();
+        let (matches, next) = pattern.lines(&open, &page.text, !page.more, max_bytes).await?;
         let total = found.len() + matches.len();
+        let is_overdue = pages >= MAX_PAGES || started.elapsed() > GREP_PATIENCE;
+        let should_stop = total >= enough || (is_overdue && page.text.contains('\n'));
         let all_fit = !page.more && total <= max_bytes;
         // Only the output knows the cursor of a place in its text, so close in on the line's end.
-        if total >= enough && !all_fit && size > 1 {
+        if should_stop && !all_fit && size > 1 {
             size /= 2;
             continue;
         }
-        found += &matches;
+        // The last line is cut to the room that is left, and its match must survive that.
+        let room = max_bytes - found.len();
+        found += &match matches.len() > room {
+            true => pattern.lines(&open, &page.text, !page.more, room).await?.0,
+            false => matches,
+        };
         pages += 1;
-        if total >= enough || !page.more || pages == MAX_PAGES {
+        if should_stop || !page.more || pages == 2 * MAX_PAGES {
             found.truncate(found.floor_char_boundary(max_bytes));
             page.text = found;
             return Ok(page);
         }
-        (cursor, open_line) = (page.next_cursor, text[complete..].to_owned());
-        tokio::task::yield_now().await;
+        (cursor, open) = (page.next_cursor, next);
     }
 }
 
-/// Waits until the job's output matches, from its start on, and returns the match. `None` means
-/// that the job ended without one.
-pub(super) async fn until(job: &Job, pattern: &Regex) -> anyhow::Result<Option<String>> {
-    let (mut cursor, mut recent, mut searched_from) = (0, String::new(), 0);
+/// Waits until the job's output matches, from `cursor` on. `None` means that the job ended first.
+pub(super) async fn until(
+    job: &Job,
+    mut cursor: u64,
+    pattern: &Pattern,
+) -> anyhow::Result<Option<Found>> {
+    let (mut recent, mut searched_from) = (String::new(), 0);
     loop {
         let (ended, output) = (job.state().has_ended(), job.output());
         let page = output.read(cursor, PAGE_BYTES).await?;
@@ -75,9 +213,10 @@ pub(super) async fn until(job: &Job, pattern: &Regex) -> anyhow::Result<Option<S
             Some(newline) if page.more && recent.len() - newline < LOOK_BACK => newline + 1,
             _ => recent.len(),
         };
-        if let Some(found) = pattern.find_at(&recent[..end], searched_from.min(end)) {
-            let found = found.as_str();
-            return Ok(Some(found[..found.floor_char_boundary(QUOTED_BYTES)].to_owned()));
+        let text = recent[..end].to_owned();
+        let found = pattern.run(move |regex| find(regex, &text, searched_from.min(end))).await?;
+        if found.is_some() {
+            return Ok(found);
         }
         // An unfinished line may yet be rewritten by `\r`, so its page is read again.
         if page.more || page.text.ends_with('\n') {
@@ -91,7 +230,7 @@ pub(super) async fn until(job: &Job, pattern: &Regex) -> anyhow::Result<Option<S
             searched_from = recent.ceil_char_boundary(1);
         }
         match (page.more, ended) {
-            (true, _) => tokio::task::yield_now().await,
+            (true, _) => {}
             (false, true) => return Ok(None),
             (false, false) => tokio::select! {
                 () = output.grown(page.next_cursor) => {}
@@ -99,4 +238,15 @@ pub(super) async fn until(job: &Job, pattern: &Regex) -> anyhow::Result<Option<S
             },
         }
     }
+}
+
+fn find(regex: &Regex, text: &str, from: usize) -> Option<Found> {
+    let found = regex.find_at(text, from)?;
+    let start = text[..found.start()].rfind('\n').map_or(0, |newline| newline + 1);
+    let line = text[start..].lines().next().unwrap_or_default();
+    let matched = found.as_str();
+    Some(Found {
+        text: matched[..matched.floor_char_boundary(QUOTED_BYTES)].to_owned(),
+        line: excerpt(line, found.start() - start, 2 * QUOTED_BYTES),
+    })
 }

@@ -3,21 +3,22 @@
 use std::time::Duration;
 
 use futures::{StreamExt, stream::FuturesUnordered};
-use regex::Regex;
 use schemars::JsonSchema;
 use scopetree_host::{DurationArg, Error, Job, Reply, Tool, ToolCall};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    report::{JobReport, Part, REPLY_BYTES},
-    search,
+    report::{self, JobReport, Part, REPLY_BYTES},
+    search::{self, Found, Pattern},
 };
 
 const DESCRIPTION: &str = "Waits until jobs have ended, or until their output matches `until`, \
-    such as a server's ready line. Replies with `reason` (ended, matched or timeout) and each \
-    job's status and new output. A timeout stops nothing. There is no need to wait or poll just to \
-    hear of a job's end: a notice tells you.";
+    such as a server's ready line. Replies with each job's status and new output. A timeout stops \
+    nothing: call job_wait again to go on waiting. With `new`, only output that you have not seen \
+    can match, such as the next ready line after a reload.";
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10 * 60);
+/// Even a timeout of 0 leaves time to search what is already there.
+const SHORTEST_SEARCH: Duration = Duration::from_millis(100);
 const MAX_JOBS: usize = 1024;
 
 #[derive(Deserialize, JsonSchema)]
@@ -27,104 +28,120 @@ struct Arguments {
     jobs: Vec<String>,
     /// Whether to wait for all of them (the default) or for any one.
     mode: Option<Mode>,
-    /// How long to wait, such as "30s". Default: 10m.
+    /// How long to wait, such as "30s". Default: 10m, or less if the client has a time limit.
     timeout: Option<DurationArg>,
     /// A regex to wait for. Output that was already read and an unfinished line match too.
     until: Option<String>,
+    /// Whether `until` looks only at output that you have not read.
+    new: Option<bool>,
 }
 
-#[derive(Clone, Copy, Default, PartialEq, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 enum Mode {
-    #[default]
     All,
     Any,
 }
 
 #[derive(Serialize)]
 #[serde(rename_all = "snake_case")]
-enum Reason {
+pub(super) enum Reason {
     Ended,
     Matched,
     Timeout,
 }
 
-#[derive(Serialize)]
-struct Waited {
-    reason: Reason,
-    jobs: Vec<Entry>,
+impl Reason {
+    /// From whether the wait found a match, or `None` if it timed out.
+    pub(super) fn of(matched: Option<bool>) -> Self {
+        match matched {
+            None => Self::Timeout,
+            Some(true) => Self::Matched,
+            Some(false) => Self::Ended,
+        }
+    }
 }
 
 #[derive(Serialize)]
-struct Entry {
-    #[serde(flatten)]
-    report: JobReport,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    matched: Option<String>,
+struct Waited {
+    reason: Reason,
+    jobs: Vec<JobReport>,
 }
 
 pub(super) fn tool() -> Tool {
     Tool::new("job_wait", DESCRIPTION, async |call: ToolCall, arguments: Arguments| {
-        let Arguments { jobs: ids, mode, timeout, until } = arguments;
+        let ids = &arguments.jobs;
         if !(1..=MAX_JOBS).contains(&ids.len()) {
             let message = format!("jobs must list 1 to {MAX_JOBS} job ids, not {}", ids.len());
             return Err(Error::invalid(message).into());
         }
-        let pattern = until.map(|until| search::pattern("until", &until)).transpose()?;
+        if arguments.new == Some(true) && arguments.until.is_none() {
+            return Err(Error::invalid("`new` goes only with `until`").into());
+        }
+        let pattern =
+            Pattern::optional(call.session(), "until", arguments.until.as_deref()).await?;
         let mut jobs: Vec<Job> = Vec::new();
-        for id in &ids {
+        for id in ids {
             let job = call.job(id).await?;
             if jobs.iter().all(|other| other.id() != job.id()) {
                 jobs.push(job);
             }
         }
-        let timeout = timeout.map_or(DEFAULT_TIMEOUT, Duration::from);
-        Ok(Reply::later(wait(call, jobs, mode.unwrap_or_default(), timeout, pattern)))
+        Ok(Reply::later(wait(call, jobs, arguments, pattern)))
     })
+}
+
+pub(super) fn default_timeout(call: &ToolCall) -> Duration {
+    call.session().brief_wait().unwrap_or(DEFAULT_TIMEOUT)
 }
 
 async fn wait(
     call: ToolCall,
     jobs: Vec<Job>,
-    mode: Mode,
-    timeout: Duration,
-    pattern: Option<Regex>,
+    Arguments { mode, timeout, new, .. }: Arguments,
+    pattern: Option<Pattern>,
 ) -> anyhow::Result<Reply> {
     let mut matches = vec![None; jobs.len()];
+    let start_of =
+        |job| if new == Some(true) { report::newest_seen(call.session(), job) } else { 0 };
     let waiting = async {
-        let mut waits: FuturesUnordered<_> =
-            jobs.iter().enumerate().map(|(index, job)| one(index, job, pattern.as_ref())).collect();
+        let mut waits = FuturesUnordered::new();
+        for (index, job) in jobs.iter().enumerate() {
+            waits.push(one(index, job, start_of(job), pattern.as_ref()));
+        }
         while let Some((index, matched)) = waits.next().await.transpose()? {
             matches[index] = matched;
-            if mode == Mode::Any {
+            if mode == Some(Mode::Any) {
                 break;
             }
         }
         anyhow::Ok(())
     };
-    let reason = match tokio::time::timeout(timeout, waiting).await.ok().transpose()? {
-        None => Reason::Timeout,
-        Some(()) if matches.iter().any(Option::is_some) => Reason::Matched,
-        Some(()) => Reason::Ended,
-    };
-    let (mut entries, mut room) = (Vec::new(), REPLY_BYTES);
+    let mut timeout = timeout.map_or_else(|| default_timeout(&call), Duration::from);
+    if pattern.is_some() {
+        timeout = timeout.max(SHORTEST_SEARCH);
+    }
+    let in_time = tokio::time::timeout(timeout, waiting).await.ok().transpose()?;
+    let reason = Reason::of(in_time.map(|()| matches.iter().any(Option::is_some)));
+    let (mut reports, mut room) = (Vec::new(), REPLY_BYTES);
     for (job, matched) in jobs.iter().zip(matches) {
-        let share = room / (jobs.len() - entries.len());
+        let share = room / (jobs.len() - reports.len());
         let report = JobReport::read(&call, job, Part::Unread, share).await;
         room = room.saturating_sub(report.chunk.text.len());
-        entries.push(Entry { report, matched });
+        reports.push(report.with_match(matched));
     }
-    Reply::json(&Waited { reason, jobs: entries })
+    Reply::json(&Waited { reason, jobs: reports })
 }
 
 async fn one(
     index: usize,
     job: &Job,
-    pattern: Option<&Regex>,
-) -> anyhow::Result<(usize, Option<String>)> {
+    cursor: u64,
+    pattern: Option<&Pattern>,
+) -> anyhow::Result<(usize, Option<Found>)> {
     let Some(pattern) = pattern else {
         super::ended(job).await;
         return Ok((index, None));
     };
-    Ok((index, search::until(job, pattern).await?))
+    Ok((index, search::until(job, cursor, pattern).await?))
 }

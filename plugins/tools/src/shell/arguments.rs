@@ -1,6 +1,6 @@
 //! What a `shell` call asks for, wherever its command runs.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
 use schemars::JsonSchema;
 use scopetree_host::{DurationArg, Error, Job, JobKind, JobSpec, Reply, ToolCall};
@@ -26,13 +26,13 @@ pub struct ShellArguments {
     pub cwd: Option<String>,
     /// Environment variables to add, for this call only.
     pub env: Option<BTreeMap<String, String>>,
-    /// Whether to return at once. A notice tells you when the job has ended.
+    /// Whether to return at once, while the job runs on.
     pub background: Option<bool>,
     /// A task (the default) will end by itself. A service is a server or watcher that will not.
     pub kind: Option<JobKind>,
     /// What it reads: null (the default), or a pipe or pty that `job_input` writes to.
     pub stdin: Option<ShellStdin>,
-    /// How long a foreground call waits before it moves to the background. Default: 2m.
+    /// How long a foreground call waits before it moves to the background. Default: at most 2m.
     pub wait: Option<DurationArg>,
     /// Stops the job after this long, such as "90s" or "10m". Default: no limit.
     pub timeout: Option<DurationArg>,
@@ -77,29 +77,35 @@ impl ShellArguments {
 
     /// Answers the call that started `job`: at once in the background, else at its end or after `wait`.
     pub fn reply(&self, call: ToolCall, job: Job) -> Reply {
-        self.reply_or(call, job, std::future::pending(), || ())
+        self.reply_or(call, job, std::future::pending(), || None)
     }
 
-    /// Also answers when `sooner` resolves, and runs `leaving` before a foreground answer.
+    /// Also answers when `sooner` resolves, and runs `leaving` before a foreground answer. That
+    /// gives the directory that the call has moved to.
     pub(super) fn reply_or(
         &self,
         call: ToolCall,
         job: Job,
         sooner: impl Future<Output = ()> + Send + 'static,
-        leaving: impl FnOnce() + Send + 'static,
+        leaving: impl FnOnce() -> Option<PathBuf> + Send + 'static,
     ) -> Reply {
         if self.in_background() {
             return JobReport::started(&job).into();
         }
-        let wait = self.wait.map_or(DEFAULT_WAIT, Duration::from);
+        let wait =
+            self.wait.map(Duration::from).or(call.session().brief_wait()).unwrap_or(DEFAULT_WAIT);
         Reply::later(async move {
             tokio::select! {
                 _ = job.ended() => {}
                 _ = tokio::time::timeout(wait, sooner) => {}
             }
-            leaving();
-            Ok(JobReport::unread(&call, &job).await)
+            let moved_to = leaving();
+            Ok(JobReport::unread(&call, &job).await.with_directory(moved_to))
         })
+    }
+
+    pub(super) fn has_terminal(&self) -> bool {
+        self.stdin == Some(ShellStdin::Pty)
     }
 
     pub(super) fn in_background(&self) -> bool {

@@ -9,63 +9,57 @@ use std::{
     fs::{self, File},
     io::Read,
     path::{Path, PathBuf},
-    sync::Arc,
+    sync::{Arc, OnceLock},
 };
 
 use parking_lot::{Mutex, MutexGuard};
-use scopetree_process::Command;
+use scopetree_host::{Error, Message, Session};
+use tokio::sync::OnceCell;
 
-use super::exports;
+use super::{environment::Environment, exports, wrapper::LONGEST_STRING};
 
-pub(super) type Environment = BTreeMap<OsString, OsString>;
-
-/// Runs `$2` unchanged and saves to `$1`: after the script, or from a trap if that exits. Either
-/// alone would miss a script that calls `exit`, or one that sets its own trap. It is one line, so
-/// that errors give the script's own line numbers.
-const WRAPPER: &str = "__scopetree_file=$1 __scopetree_script=$2; shift 2; \
-    __scopetree_save() { set +x; trap - ERR || :; [ -s \"$__scopetree_file\" ] || \
-    { command pwd; command printf '\\0'; export -p; command printf '\\0'; } \
-    >|\"$__scopetree_file\" || :; return \"$1\"; }; \
-    trap '{ __scopetree_save 0; } 2>/dev/null' EXIT; \
-    eval \"$__scopetree_script\"; { __scopetree_save $?; } 2>/dev/null";
-/// Commands that can change the shell that runs them.
-const BUILTINS: &str = ". builtin cd command declare eval export getopts let mapfile popd printf \
-    pushd read readarray readonly source time trap typeset unset";
 /// Variables that a shell changes by itself.
 const VOLATILE: &[&str] = &["_", "BASHOPTS", "PS1", "PS2", "PWD", "SHELLOPTS", "SHLVL"];
-/// The OS refuses a longer argument or variable than about twice this.
-const LONGEST_STRING: usize = 64 << 10;
 /// Past this, exports are not kept: too large an environment would fail every later call.
 const MAX_EXPORTED: usize = 256 << 10;
 const MAX_FILE: u64 = 16 << 20;
 
 /// What a session's calls have changed.
 #[derive(Debug, Default)]
-pub(super) struct Memory(Mutex<Changes>);
+pub(super) struct Memory {
+    changes: Mutex<Changes>,
+    restored: OnceCell<()>,
+}
 
 #[derive(Debug, Default)]
 pub(super) struct Changes {
     pub(super) cwd: Option<PathBuf>,
     /// `None` for a variable that was unset.
-    env: BTreeMap<OsString, Option<OsString>>,
+    pub(super) env: BTreeMap<OsString, Option<OsString>>,
 }
 
 impl Memory {
     pub(super) fn lock(&self) -> MutexGuard<'_, Changes> {
-        self.0.lock()
+        self.changes.lock()
+    }
+
+    /// Goes back to the directory of the conversation's last `cd`, the first time that it is called.
+    pub(super) async fn restore(&self, session: &Session) -> Result<(), Error> {
+        let restore = async || {
+            self.lock().cwd =
+                session.messages().await?.iter().rev().find_map(|message| match message {
+                    Message::ToolResult { tool, output, .. } if tool == super::ID => {
+                        output["cwd"].as_str().map(PathBuf::from)
+                    }
+                    _ => None,
+                });
+            Ok(())
+        };
+        self.restored.get_or_try_init(restore).await.copied()
     }
 }
 
 impl Changes {
-    pub(super) fn apply_to(&self, environment: &mut Environment) {
-        for (name, value) in &self.env {
-            match value {
-                Some(value) => environment.insert(name.clone(), value.clone()),
-                None => environment.remove(name),
-            };
-        }
-    }
-
     fn set(&mut self, name: &OsString, value: Option<&OsString>) {
         let size =
             |name: &OsString, value: Option<&OsString>| name.len() + value.map_or(0, |v| v.len());
@@ -78,21 +72,31 @@ impl Changes {
     }
 }
 
-/// Whether a script is more than one plain command. One that is not runs without the wrapper, so
-/// the shell can hand its process over, and a signal that ends the command shows as a signal.
-pub(super) fn may_change_the_shell(script: &str) -> bool {
-    let command = script.split_whitespace().next().unwrap_or_default();
-    script.trim_end().contains([';', '&', '|', '\n', '$'])
-        || !command.chars().all(|c| c.is_ascii_alphanumeric() || "_-./".contains(c))
-        || BUILTINS.split(' ').any(|builtin| builtin == command)
-}
-
 /// One call's part in the session's memory.
 #[derive(Debug)]
 pub(super) struct Recording {
     file: PathBuf,
     /// `None` once the call is over.
     start: Mutex<Option<Start>>,
+    moved_to: OnceLock<PathBuf>,
+}
+
+/// The time in which a call can change its session. A job that outlives its call changes nothing.
+pub(super) struct Foreground(pub(super) Option<Arc<Recording>>);
+
+impl Foreground {
+    /// Gives the new directory, if the call has changed that.
+    pub(super) fn end(mut self) -> Option<PathBuf> {
+        let recording = self.0.take()?;
+        recording.collect();
+        recording.moved_to.get().cloned()
+    }
+}
+
+impl Drop for Foreground {
+    fn drop(&mut self) {
+        self.0.iter().for_each(|recording| recording.collect());
+    }
 }
 
 #[derive(Debug)]
@@ -104,15 +108,15 @@ pub(super) struct Start {
 
 impl Recording {
     pub(super) fn new(job_dir: &Path, start: Start) -> Self {
-        Self { file: job_dir.join("shell-state"), start: Mutex::new(Some(start)) }
+        Self {
+            file: job_dir.join("shell-state"),
+            start: Mutex::new(Some(start)),
+            moved_to: OnceLock::new(),
+        }
     }
 
-    pub(super) fn command(&self, script: &str) -> Command {
-        if script.len() <= LONGEST_STRING {
-            return Command::shell(WRAPPER).arg(&self.file).arg(script);
-        }
-        let quoted = script.replace('\'', r"'\''");
-        Command::shell(format!("set -- \"$1\" '{quoted}'; {WRAPPER}")).arg(&self.file)
+    pub(super) fn file(&self) -> &Path {
+        &self.file
     }
 
     /// Applies what the shell has saved, if this is the first call, and deletes the file.
@@ -123,26 +127,30 @@ impl Recording {
         let _ = File::open(&self.file).and_then(|file| file.take(MAX_FILE).read_to_end(&mut saved));
         let _ = fs::remove_file(&self.file);
         let parts: Vec<_> = saved.split(|byte| *byte == 0).collect();
-        if let (Some(start), [[cwd @ .., b'\n'], listing, []]) = (start.take(), &parts[..]) {
-            start.remember(os_string(cwd).into(), listing);
+        if let (Some(start), [[cwd @ .., b'\n'], listing, []]) = (start.take(), &parts[..])
+            && let Some(cwd) = start.remember(os_string(cwd).into(), listing)
+        {
+            let _ = self.moved_to.set(cwd);
         }
     }
 }
 
 impl Start {
-    fn remember(self, cwd: PathBuf, listing: &[u8]) {
+    /// Gives `cwd` back if it is a change.
+    fn remember(self, cwd: PathBuf, listing: &[u8]) -> Option<PathBuf> {
         let listed = exports::parse(listing);
         let end: Environment = listed.iter().map(|(k, v)| (os_string(k), os_string(v))).collect();
         let moved = cwd.canonicalize().is_ok_and(|cwd| self.cwd.canonicalize().ok() != Some(cwd));
         let mut changes = self.memory.lock();
         if moved {
-            changes.cwd = Some(cwd);
+            changes.cwd = Some(cwd.clone());
         }
         for name in end.keys().chain(self.environment.keys()).filter(|name| is_lasting(name)) {
             if end.get(name) != self.environment.get(name) {
                 changes.set(name, end.get(name));
             }
         }
+        moved.then_some(cwd)
     }
 }
 
@@ -151,7 +159,7 @@ fn is_lasting(name: &OsString) -> bool {
     name.to_str().is_some_and(|name| {
         name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
             && name.starts_with(|c: char| !c.is_ascii_digit())
-            && !name.starts_with("__scopetree")
+            && !name.starts_with("__st_")
             && !VOLATILE.contains(&name)
     })
 }

@@ -1,13 +1,19 @@
 //! The `shell` tool.
 
 mod arguments;
+mod environment;
 mod exports;
 mod keys;
+mod log;
 mod memory;
 mod recovery;
+mod terminal;
 mod work;
+mod wrapper;
 
-use std::{io::ErrorKind, path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeMap, ffi::OsString, io::ErrorKind, path::PathBuf, sync::Arc, time::Duration,
+};
 
 use scopetree_host::{
     Activation, Error, ErrorCode, Job, JobContext, Plugin, Reply, Session, Tool, ToolCall,
@@ -19,18 +25,21 @@ use tokio::sync::oneshot;
 
 pub use self::arguments::{ShellArguments, ShellStdin};
 use self::{
-    memory::{Environment, Memory, Recording, Start},
+    environment::Environment,
+    memory::{Foreground, Memory, Recording, Start},
     work::{ProcessRunner, ProcessWork},
 };
 
 const ID: &str = "shell";
-const DESCRIPTION: &str = "Runs a bash script as a job, and returns its status and output (stdout \
-    and stderr merged; of a long output, the end). `cd` and `export` in a foreground call hold for \
-    later calls. For slow work set `background`: the call returns at once, and a notice tells you \
-    when the job has ended, so do not poll. A foreground call that outlasts `wait` goes on in the \
-    background. Start a server or watcher with `background` and `kind` service, and use job_wait \
-    with `until` to see it ready. To answer prompts, set `stdin` and use job_input. Everything \
-    that a job starts is stopped with it, and when the session ends.";
+const DESCRIPTION: &str = "Runs a bash script as a job, and returns its output (stdout and stderr \
+    merged) and how it ended. `cd` and `export` in a foreground call hold for later calls. Calls \
+    made together run concurrently, so put steps that depend on each other in one script. For slow \
+    work set `background`: the call returns a job id at once. A foreground call that outlasts \
+    `wait` goes on in the background too. Call job_wait to wait for such a job's result; do not \
+    poll or sleep. Start a server or watcher with `background` and `kind` service, and use \
+    job_wait with `until` to see it ready. For prompts, REPLs, editors and pagers, set `stdin` and \
+    `background`, and use job_input. Everything that a job starts is stopped with it, and when the \
+    session ends.";
 /// How long output may stay open after the shell's exit before the job counts as a server.
 const BRIEF_WAIT: Duration = Duration::from_millis(250);
 
@@ -42,6 +51,7 @@ const BRIEF_WAIT: Duration = Duration::from_millis(250);
 #[must_use]
 pub struct Shell {
     output_limit: Option<u64>,
+    env: BTreeMap<String, String>,
     hide_env: Vec<String>,
     pass_env: Vec<String>,
     process_groups: bool,
@@ -58,6 +68,12 @@ impl Shell {
     /// How many bytes of a job's output are kept. Default: 64 MiB.
     pub fn output_limit(mut self, bytes: u64) -> Self {
         self.output_limit = Some(bytes);
+        self
+    }
+
+    /// Sets a variable for every job. A session's `export` and a call's `env` win over it.
+    pub fn env(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
+        self.env.insert(name.into(), value.into());
         self
     }
 
@@ -87,7 +103,7 @@ impl Shell {
     }
 
     /// The variables of this process that a job starts with: all that are not hidden.
-    pub fn inherited_env(&self) -> impl Iterator<Item = (std::ffi::OsString, std::ffi::OsString)> {
+    pub fn inherited_env(&self) -> impl Iterator<Item = (OsString, OsString)> {
         let hidden = move |name: &str| {
             let listed = |names: &[String]| names.iter().any(|listed| listed == name);
             (keys::is_host_key(name) || listed(&self.hide_env)) && !listed(&self.pass_env)
@@ -95,11 +111,18 @@ impl Shell {
         std::env::vars_os().filter(move |(name, _)| !name.to_str().is_some_and(hidden))
     }
 
+    /// The variables of a job that has no terminal and no session: the inherited ones, defaults
+    /// that keep editors and pagers from waiting, and those set with [`env`](Self::env).
+    pub fn job_env(&self) -> impl Iterator<Item = (OsString, OsString)> {
+        environment::layered(self.inherited_env(), false, as_chosen(&self.env).collect())
+            .into_iter()
+    }
+
     fn environment(&self, memory: &Memory, arguments: &ShellArguments) -> Environment {
-        let mut environment: Environment = self.inherited_env().collect();
-        memory.lock().apply_to(&mut environment);
-        environment.extend(arguments.env.iter().flatten().map(|(k, v)| (k.into(), v.into())));
-        environment
+        let mut chosen: BTreeMap<_, _> = as_chosen(&self.env).collect();
+        chosen.extend(memory.lock().env.clone());
+        chosen.extend(arguments.env.iter().flat_map(as_chosen));
+        environment::layered(self.inherited_env(), arguments.has_terminal(), chosen)
     }
 
     async fn call(
@@ -109,6 +132,7 @@ impl Shell {
     ) -> anyhow::Result<Reply> {
         let spec = arguments.job_spec()?.runner(ID);
         let memory = call.session().extension::<Memory>();
+        memory.restore(call.session()).await?;
         let cwd = directory(call.session(), &memory, arguments.cwd.as_deref())?;
         let start = Start { environment: self.environment(&memory, &arguments), cwd, memory };
         let (arguments, (launched, on_launch)) = (Arc::new(arguments), oneshot::channel());
@@ -116,14 +140,18 @@ impl Shell {
         let job = call.start_work(spec, async move |job| {
             let (process, recording) = self.launch(&job, &asked, start).await?;
             let _ = launched.send((process.clone(), recording.clone()));
-            Ok(ProcessWork::new(process, recording))
+            let mut work = ProcessWork::new(process, recording);
+            if asked.has_terminal() {
+                log::mark_as_terminal(&job.dir()?);
+                work.emulate_terminal(&job);
+            }
+            Ok(work)
         });
         let job = job.await?;
         let (process, recording) = on_launch.await?;
         let serving = becomes_a_server(call.session().clone(), job.clone(), process);
-        Ok(arguments.reply_or(call, job, serving, move || {
-            recording.inspect(|recording| recording.collect());
-        }))
+        let foreground = Foreground(recording);
+        Ok(arguments.reply_or(call, job, serving, move || foreground.end()))
     }
 
     async fn launch(
@@ -134,12 +162,9 @@ impl Shell {
     ) -> anyhow::Result<(Process, Option<Arc<Recording>>)> {
         let (dir, script) = (std::path::absolute(job.dir()?)?, &arguments.command);
         let (cwd, environment) = (start.cwd.clone(), start.environment.clone());
-        let recorded = !arguments.in_background() && memory::may_change_the_shell(script);
+        let recorded = !arguments.in_background() && wrapper::may_change_the_shell(script);
         let recording = recorded.then(|| Arc::new(Recording::new(&dir, start)));
-        let mut command = recording
-            .as_ref()
-            .map_or_else(|| Command::shell(script), |recording| recording.command(script))
-            .env_clear()
+        let mut command = wrapper::command(script, recording.as_deref().map(Recording::file))
             .envs(environment)
             .env("PWD", &cwd)
             .current_dir(cwd)
@@ -172,6 +197,10 @@ impl Plugin for Shell {
         plugin.runner(ID, ProcessRunner)?;
         Ok(())
     }
+}
+
+fn as_chosen(env: &BTreeMap<String, String>) -> impl Iterator<Item = (OsString, Option<OsString>)> {
+    env.iter().map(|(name, value)| (name.into(), Some(value.into())))
 }
 
 /// Where a call runs: its `cwd`, taken from where the session's last `cd` went.

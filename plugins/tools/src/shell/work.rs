@@ -2,32 +2,44 @@
 
 use std::{
     io,
-    path::{Path, PathBuf},
-    sync::Arc,
+    path::Path,
+    sync::{Arc, Weak},
     time::Duration,
 };
 
 use scopetree_host::{
-    Chunk, Ending, Error, JobContext, Output, ProcessInfo, Progress, Recovered, Runner, Work,
-    async_trait, store::JobRecord,
+    Ending, Error, JobContext, Output, ProcessInfo, Progress, Recovered, Runner, Work, async_trait,
+    store::JobRecord,
 };
 use scopetree_process::{InputPipe, Process, Status};
 use tokio::{io::AsyncWriteExt, sync::Mutex};
 
-use super::{memory::Recording, recovery};
+use super::{log::Log, memory::Recording, recovery, terminal::Terminal};
 
 /// How long a job may leave its input unread before a write gives up.
 const WRITE_PATIENCE: Duration = Duration::from_secs(5);
 
 pub(super) struct ProcessWork {
     process: Process,
-    stdin: Option<Mutex<InputPipe>>,
+    stdin: Option<Arc<Mutex<InputPipe>>>,
+    terminal: Weak<Terminal>,
     recording: Option<Arc<Recording>>,
 }
 
 impl ProcessWork {
     pub(super) fn new(process: Process, recording: Option<Arc<Recording>>) -> Self {
-        Self { stdin: process.take_stdin().map(Mutex::new), process, recording }
+        let stdin = process.take_stdin().map(|stdin| Arc::new(Mutex::new(stdin)));
+        Self { stdin, terminal: Weak::new(), process, recording }
+    }
+
+    /// Plays the terminal's part for as long as the job writes to it.
+    pub(super) fn emulate_terminal(&mut self, job: &JobContext) {
+        let terminal = Arc::new(Terminal::new(self.process.output().clone(), self.stdin.clone()));
+        self.terminal = Arc::downgrade(&terminal);
+        job.scope().fork("terminal", async move |_| {
+            terminal.follow().await;
+            Ok(())
+        });
     }
 }
 
@@ -87,7 +99,10 @@ impl Work for ProcessWork {
     }
 
     fn output(&self) -> Option<Arc<dyn Output>> {
-        Some(Arc::new(Log(self.process.output().clone())))
+        Some(Arc::new(Log {
+            output: self.process.output().clone(),
+            terminal: self.terminal.clone(),
+        }))
     }
 
     async fn write(&self, text: &str, eof: bool) -> anyhow::Result<()> {
@@ -119,45 +134,6 @@ impl Work for ProcessWork {
     }
 }
 
-struct Log(scopetree_process::Output);
-
-fn convert(read: scopetree_process::Chunk<String>) -> Chunk {
-    let mut chunk = Chunk::default();
-    (chunk.text, chunk.next_cursor) = (read.data, read.next_cursor);
-    (chunk.more, chunk.dropped_bytes) = (read.more, read.dropped_bytes);
-    chunk
-}
-
-#[async_trait]
-impl Output for Log {
-    async fn read(&self, cursor: u64, max_bytes: usize) -> anyhow::Result<Chunk> {
-        Ok(convert(self.0.read(cursor, max_bytes)?))
-    }
-
-    async fn tail(&self, cursor: u64, max_bytes: usize) -> anyhow::Result<Chunk> {
-        Ok(convert(self.0.read_tail(cursor, max_bytes)?))
-    }
-
-    /// After an error it returns, and the caller's read reports that.
-    async fn grown(&self, cursor: u64) {
-        let mut written = cursor;
-        while let Ok(now) = self.0.wait_past(written).await {
-            // Half a character is nothing to read yet.
-            if !self.0.read(cursor, 0).is_ok_and(|chunk| chunk.next_cursor <= cursor) {
-                return;
-            }
-            if now <= written {
-                return std::future::pending().await;
-            }
-            written = now;
-        }
-    }
-
-    fn log_path(&self) -> Option<PathBuf> {
-        Some(self.0.path())
-    }
-}
-
 /// Finds a shell job again from its directory.
 pub(super) struct ProcessRunner;
 
@@ -165,7 +141,7 @@ pub(super) struct ProcessRunner;
 impl Runner for ProcessRunner {
     async fn output(&self, _: &JobRecord, dir: &Path) -> anyhow::Result<Option<Arc<dyn Output>>> {
         let output = scopetree_process::Output::open(std::path::absolute(dir)?);
-        Ok(output.path().exists().then(|| Arc::new(Log(output)) as _))
+        Ok(output.path().exists().then(|| Arc::new(Log { output, terminal: Weak::new() }) as _))
     }
 
     async fn recover(&self, _: &JobRecord, job: JobContext) -> anyhow::Result<Recovered> {

@@ -67,3 +67,17 @@ async fn a_rotated_file_is_made_anew_and_an_unwritable_one_refuses_the_call() {
     assert!(result.output["error"]["message"].as_str().unwrap().contains("audit.jsonl"));
     test.close().await;
 }
+
+#[tokio::test]
+async fn a_line_is_whole_after_a_torn_one_and_safe_to_print() {
+    let test = TestHost::start([Audit::new("audit.jsonl").into(), echoes(&["echo"])]).await;
+    let path = test.location().cwd().join("audit.jsonl");
+    std::fs::write(&path, "{\"time\":").unwrap();
+    let input = json!({ "text": "\u{9b}2J \u{202e}é" });
+    test.call("echo", input.clone()).await;
+    let text = std::fs::read_to_string(path).unwrap();
+    let line = text.strip_prefix("{\"time\":\n").unwrap();
+    assert!(line.contains(r"\u009b2J \u202eé"), "{line}");
+    assert_eq!(serde_json::from_str::<Value>(line).unwrap()["input"], input);
+    test.close().await;
+}

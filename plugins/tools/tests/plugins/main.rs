@@ -1,6 +1,8 @@
 //! The `permissions`, `audit` and `subagent` plugins, on the host's test kit.
 
 mod audit;
+#[cfg(unix)]
+mod commands;
 mod permissions;
 mod subagent;
 

@@ -7,10 +7,13 @@
 mod support;
 
 mod agent;
+mod brief;
 mod detached;
+mod environment;
 mod foreground;
 mod reading;
 mod refusals;
 mod shortages;
 mod stopping;
+mod terminal;
 mod waiting;

@@ -91,6 +91,22 @@ on_supervisor! {
         assert_eq!(text(&t.call("job_output", json!({ "job": job, "grep": "^12$" })).await), "12\n");
     }
 
+    async fn grep_finds_a_word_anywhere_in_a_long_line(t) {
+        for before in [10, 40_000, 57_340, 65_530, 65_533, 65_536, 131_070, 200_000] {
+            let job = &t.run(&format!("printf '%{before}sNEEDLE%70000s\\nlast\\n' '' ''")).await["job"];
+            let grep = async |grep: &str| pages(t, json!({ "job": job, "grep": grep })).await.concat();
+            assert_eq!(grep("NEEDLE").await.matches("NEEDLE").count(), 1, "{before}");
+            assert_eq!(grep("^NEEDLE|NEEDLE$|t$").await.replace(' ', ""), "last\n", "{before}");
+        }
+    }
+
+    async fn a_broken_character_before_an_open_sequence_is_read(t) {
+        let job = &t.run(r"printf 'abc\303\033'").await["job"];
+        assert_eq!(pages(t, json!({ "job": job, "max_bytes": 1 })).await.concat(), "abc\u{fffd}");
+        let output = t.session.job(job.as_str().unwrap()).await?.output();
+        assert_eq!(output.tail(0, 1).await?.next_cursor, 5);
+    }
+
     async fn a_result_can_be_read_after_any_number_of_lists_and_starts(t) {
         let job = t.start("echo kept").await;
         t.ends(&job).await;

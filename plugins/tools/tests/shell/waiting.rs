@@ -82,6 +82,16 @@ on_supervisor! {
         assert_eq!([&waited, &ran].map(text), ["background\n", "foreground\n"]);
     }
 
+    async fn until_with_new_passes_over_what_was_read(t) {
+        let job = t.start(&format!("echo ready 1; {GATE}; echo ready 2; sleep 300")).await;
+        t.until(&job, "ready 1\n").await;
+        let mut again = json!({ "jobs": [job], "until": r"ready \d", "new": true, "timeout": 0 });
+        assert_eq!(t.call("job_wait", again.clone()).await["reason"], "timeout");
+        t.open_gate();
+        again["timeout"] = json!("5m");
+        has(&t.call("job_wait", again).await["jobs"][0], json!({ "matched": "ready 2" }));
+    }
+
     async fn a_cancelled_wait_stops_nothing(t) {
         let job = t.start(GATE).await;
         tokio::select! { _ = t.wait(&job) => unreachable!(), _ = t.run("true") => {} }

@@ -43,3 +43,24 @@ pub fn is_loopback(host: &str) -> bool {
 pub fn millis(duration: Duration) -> u64 {
     duration.as_millis().try_into().unwrap_or(u64::MAX)
 }
+
+/// Whether a terminal or a line splitter acts on a character although JSON allows it in a string:
+/// the C1 controls, line separators, and changes of writing direction.
+pub fn is_high_control(character: char) -> bool {
+    matches!(
+        character,
+        '\x7f'..='\u{9f}' | '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}'
+    )
+}
+
+/// The same JSON with each [high control](is_high_control) escaped, so that it is safe to print.
+pub fn escape_json(json: &str) -> String {
+    let mut escaped = String::with_capacity(json.len() + 1);
+    for character in json.chars() {
+        match is_high_control(character) {
+            true => escaped += &format!("\\u{:04x}", u32::from(character)),
+            false => escaped.push(character),
+        }
+    }
+    escaped
+}

@@ -1,5 +1,6 @@
 //! Floor 2: plain data, with no handle, lock or `async`.
 
+pub mod brief;
 mod event;
 mod hold;
 mod job_status;

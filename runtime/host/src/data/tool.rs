@@ -16,6 +16,9 @@ pub struct ToolSpec {
     pub description: String,
     /// The JSON Schema of its arguments, which are an object.
     pub input_schema: Value,
+    /// Whether it changes nothing. It is a hint for clients, and is not enforced.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub read_only: bool,
 }
 
 impl ToolSpec {
@@ -25,7 +28,7 @@ impl ToolSpec {
         description: impl Into<String>,
         input_schema: Value,
     ) -> Self {
-        Self { name: name.into(), description: description.into(), input_schema }
+        Self { name: name.into(), description: description.into(), input_schema, read_only: false }
     }
 
     /// A provider rejects the whole request over one bad tool, so none may get in.

@@ -19,6 +19,11 @@ pub trait Output: Send + Sync + 'static {
     fn log_path(&self) -> Option<PathBuf> {
         None
     }
+
+    /// What a person would see on the job's terminal, if it has one.
+    async fn screen(&self) -> anyhow::Result<Option<String>> {
+        Ok(None)
+    }
 }
 
 impl std::fmt::Debug for dyn Output {

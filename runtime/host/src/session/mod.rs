@@ -1,5 +1,6 @@
 //! Floor 8: a session's public handle. What changes about a session is in `state/`.
 
+mod brief;
 mod conversation;
 mod jobs;
 mod lifecycle;

@@ -69,6 +69,13 @@ impl Tool {
         Self { spec: Arc::new(spec), handler: Arc::new(handler) }
     }
 
+    /// Declares that the tool changes nothing, so that an MCP client need not ask its user.
+    #[must_use]
+    pub fn read_only(mut self) -> Self {
+        Arc::make_mut(&mut self.spec).read_only = true;
+        self
+    }
+
     /// How the tool is presented.
     pub fn spec(&self) -> &ToolSpec {
         &self.spec

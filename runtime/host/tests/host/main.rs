@@ -4,6 +4,7 @@
 #[path = "../../src/agent/mod.rs"]
 #[allow(dead_code, unreachable_pub, unused_imports)]
 mod agent_outside;
+mod brief;
 mod calls;
 mod floors;
 mod foreign;

@@ -251,7 +251,7 @@ impl Reading {
         }
         // Colour and progress bars shrink.
         while best.0.len() < max_bytes && length < available.min(MAX_SCAN as u64) {
-            length = available.min(length * 4);
+            length = available.min(length.max(1) * 4);
             match attempt(length)? {
                 longer if longer.0.len() <= max_bytes => best = longer,
                 _ => break,

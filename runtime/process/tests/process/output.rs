@@ -134,6 +134,8 @@ fn pages(output: &Output, size: usize) -> Vec<String> {
     }
 }
 
+const AWKWARD_BYTES: &[u8] = b"\x1b\x1b[]\\\x07\x08\r\nm1\xc3\xa9\xe2\xf0\x9f\x80";
+
 proptest! {
     #![proptest_config(ProptestConfig {
         cases: 100,
@@ -151,6 +153,34 @@ proptest! {
         let (_dir, output) = logged(raw.as_bytes());
         prop_assert_eq!(pages(&output, size).concat(), render(raw.as_bytes()));
         prop_assert!(render(raw.as_bytes()).ends_with(&output.read_tail(0, size).unwrap().data));
+    }
+
+    #[test]
+    fn any_read_ends_and_is_the_text_of_its_span(
+        raw in vec(prop_oneof![any::<u8>(), prop::sample::select(AWKWARD_BYTES)], 0..40),
+    ) {
+        let (_dir, output) = logged(&raw);
+        let length = raw.len() as u64;
+        for (cursor, size) in (0..length + 2).flat_map(|at| [0, 1, 2, 3, 7, 99].map(|size| (at, size))) {
+            let (forward, tail) = (output.read(cursor, size)?, output.read_tail(cursor, size)?);
+            prop_assert!(forward.next_cursor > cursor || !forward.more);
+            prop_assert_eq!((forward.more, tail.next_cursor), (forward.next_cursor < length, length));
+            prop_assert!((cursor.min(length)..=cursor + 3).contains(&forward.start));
+            for chunk in [forward, tail] {
+                prop_assert_eq!(chunk.data, render(&raw[chunk.start as usize..chunk.next_cursor as usize]));
+            }
+        }
+    }
+
+    /// The reference drops the colours and lets the standard library decode the rest.
+    #[test]
+    fn pages_of_any_bytes_and_colours_agree_with_lossy_decoding(
+        runs in vec(vec(prop_oneof![0x20..0x7f_u8, 0x80..=0xff_u8, Just(b'\n')], 0..12), 0..8),
+        size in 0..24_usize,
+    ) {
+        let (_dir, output) = logged(&runs.join(&b"\x1b[0;1m"[..]));
+        let expected: String = runs.iter().map(|run| String::from_utf8_lossy(run)).collect();
+        prop_assert_eq!(pages(&output, size).concat(), expected);
     }
 
     #[test]

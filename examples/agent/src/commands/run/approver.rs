@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use scopetree_host::{Approval, ApprovalRequest, ToolUse};
+use scopetree_tools::Permissions;
 use serde_json::Value;
 use tokio::sync::Mutex;
 
@@ -16,8 +17,50 @@ use crate::text::{escape_json, one_line, printable};
 pub(super) struct Approver {
     plugins: Plugins,
     floor: Floor,
-    /// The tools that were answered with "always". Holding it keeps the questions in a line.
-    always: Arc<Mutex<HashSet<String>>>,
+    /// Holding it keeps the questions in a line.
+    always: Arc<Mutex<Always>>,
+}
+
+/// What was answered with "always".
+#[derive(Default)]
+struct Always {
+    tools: HashSet<String>,
+    /// Rules for the commands of a shell.
+    commands: Vec<String>,
+    /// The arguments of shell calls that no rule can express.
+    scripts: Vec<Value>,
+}
+
+impl Always {
+    fn covers(&self, call: &ToolUse, permissions: Permissions) -> bool {
+        let Some(script) = as_shell_call(call) else { return self.tools.contains(&call.tool) };
+        let permissions = if call.tool == script.tool { permissions } else { Permissions::new() };
+        self.scripts.contains(&call.input) || permissions.allow(&self.commands).allows_call(&script)
+    }
+
+    /// What [`add`](Self::add) would allow.
+    fn extent(call: &ToolUse) -> String {
+        match as_shell_call(call).map(|script| Permissions::rules_for(&script)) {
+            None => one_line(&call.tool, 128),
+            Some(rules) if rules.is_empty() => "this exact call".to_owned(),
+            Some(rules) => printable(&rules.join(", ")),
+        }
+    }
+
+    fn add(&mut self, call: ToolUse) {
+        match as_shell_call(&call) {
+            Some(script) => {
+                self.commands.extend(Permissions::rules_for(&script));
+                self.scripts.push(call.input);
+            }
+            None => _ = self.tools.insert(call.tool),
+        }
+    }
+}
+
+/// Claude Code's `Bash` also has its script in `command`.
+fn as_shell_call(call: &ToolUse) -> Option<ToolUse> {
+    matches!(&*call.tool, "shell" | "Bash").then(|| ToolUse::new("shell", call.input.clone()))
 }
 
 impl Approver {
@@ -26,30 +69,44 @@ impl Approver {
     }
 
     pub(super) async fn decide(&self, request: ApprovalRequest) -> anyhow::Result<Approval> {
-        let ApprovalRequest { call, .. } = request;
+        let ApprovalRequest { call, reason, .. } = request;
         // A backend asks about its own tools whatever the `permissions` plugin has said.
-        if self.plugins.allows(&call.tool).await {
+        let permissions = self.plugins.permissions().await;
+        if permissions.allows_call(&call) {
             return Ok(Approval::Allow);
         }
         let mut always = self.always.lock().await;
-        if always.contains(&call.tool) {
+        if always.covers(&call, permissions) {
             return Ok(Approval::Allow);
         }
         let tool = one_line(&call.tool, 128);
         let Some(mut keyboard) = Keyboard::open() else {
             return Ok(Approval::Deny(format!(
-                "the tool `{tool}` is not allowed, and there is no terminal to ask at; \
-                 the user can allow it with `--allow {tool}`"
+                "this call of `{tool}` is not allowed ({reason}), and there is no terminal to ask \
+                 at; the user can allow the tool with `--allow {tool}`"
             )));
         };
         let _floor = self.floor.lock().await;
-        let question = format!("{}Allow? [y]es, [n]o, [a]lways for {tool}: ", describe(&call));
-        match keyboard.ask(question).await?.trim().to_lowercase().as_str() {
+        let (shown, extent) = (describe(&call), Always::extent(&call));
+        let question = format!("{shown}Allow? [y]es, [n]o and why, [a]lways for {extent}: ");
+        let answer = keyboard.ask(question).await?;
+        match answer.trim().to_lowercase().as_str() {
             "y" | "yes" => {}
-            "a" | "always" => _ = always.insert(call.tool),
-            _ => return Ok(Approval::Deny(format!("the user refused this call of `{tool}`"))),
+            "a" | "always" => always.add(call),
+            _ => return Ok(Approval::Deny(refusal(&tool, &answer))),
         }
         Ok(Approval::Allow)
+    }
+}
+
+/// Any other answer refuses. What it has beyond a first "no" is the person's reason.
+fn refusal(tool: &str, answer: &str) -> String {
+    let (answer, separators) = (answer.trim(), [' ', ',', ':', '.']);
+    let (first, rest) = answer.split_once(separators).unwrap_or((answer, ""));
+    let is_no = matches!(&*first.to_lowercase(), "n" | "no");
+    match if is_no { rest.trim_start_matches(separators) } else { answer } {
+        "" => format!("the user refused this call of `{tool}`"),
+        why => format!("the user refused this call of `{tool}`, and said: {why}"),
     }
 }
 

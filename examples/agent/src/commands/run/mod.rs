@@ -39,9 +39,9 @@ pub(crate) struct RunArgs {
     /// End the hold when the tasks have drained and no turn starts for this long
     #[arg(long, value_name = "D", value_parser = parse_duration, allow_hyphen_values = true)]
     drain_grace: Option<Duration>,
-    /// Tools that run without asking, or all
-    #[arg(long, value_name = "TOOL,...", value_delimiter = ',', value_parser = rule)]
-    allow: Vec<String>,
+    /// What runs without asking: tools, commands such as 'shell(git status*)', or all
+    #[arg(long, value_name = "RULE,...", value_parser = rules)]
+    allow: Vec<Rules>,
     /// The most model calls that the prompt may lead to [default: 500]
     #[arg(long, value_name = "N", value_parser = at_least_one)]
     max_turns: Option<NonZeroU32>,
@@ -52,8 +52,18 @@ pub(crate) struct RunArgs {
     backend: BackendArgs,
 }
 
-fn rule(text: &str) -> Result<String, scopetree_host::Error> {
-    scopetree_tools::Permissions::new().allow([text]).validate().map(|()| text.into())
+/// The rules of one `--allow`.
+type Rules = Vec<String>;
+
+/// Splits at the commas outside parentheses.
+fn rules(text: &str) -> Result<Rules, scopetree_host::Error> {
+    let mut depth = 0;
+    let rules = text.split(|character| {
+        depth += i32::from(character == '(') - i32::from(character == ')');
+        character == ',' && depth == 0
+    });
+    let rules: Vec<_> = rules.map(str::to_owned).collect();
+    scopetree_tools::Permissions::new().allow(&rules).validate().map(|()| rules)
 }
 
 pub(crate) async fn run(args: RunArgs, context: &Context) -> Result<Exit, Failure> {
@@ -111,7 +121,7 @@ async fn start(args: RunArgs, context: &Context, output: &Output) -> Result<Star
     };
     let prompt = prompt::read(given, fallback).await?;
 
-    let allow = if choice.is_trusted() { Setup::allow_all().allow } else { args.allow };
+    let allow = if choice.is_trusted() { Setup::allow_all().allow } else { args.allow.concat() };
     let app = App::open(context, Setup { allow, resume: resume.clone() }).await?;
     let settings = &app.settings;
     let ceiling = ceiling.or(settings.ceiling.map(|ceiling| ceiling.0));
