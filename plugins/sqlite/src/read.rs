@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Context, bail};
 use rusqlite::{Connection, Params, Row};
-use scopetree_host::store::{JobFilter, JobQuery, JobRecord, SessionRecord};
+use scopetree_host::store::{JobFilter, JobQuery, JobRecord, SessionQuery, SessionRecord};
 use scopetree_host::{HostId, JobId, Message, SessionId, Wake};
 use serde::de::DeserializeOwned;
 
@@ -49,6 +49,26 @@ pub(crate) fn session(
         Ok(session)
     });
     Ok(found?.pop())
+}
+
+pub(crate) fn sessions(
+    db: &Connection,
+    hosts: &Hosts,
+    query: &SessionQuery,
+) -> anyhow::Result<Vec<SessionRecord>> {
+    let sql = "SELECT id FROM sessions s INDEXED BY sessions_by_use
+        WHERE id = root
+          AND (?1 IS NULL OR record ->> 'cwd' = ?1)
+          AND (NOT ?2 OR (backend_state = 'null'
+              AND NOT EXISTS (SELECT 1 FROM conversations WHERE session = s.id)))
+          AND (NOT ?3 OR EXISTS (SELECT 1 FROM jobs INDEXED BY jobs_pending
+              WHERE phase <> 'heard' AND phase IN ('running', 'unread') AND session = s.id))
+        ORDER BY used_ms DESC, id DESC LIMIT ?4";
+    let cwd = query.cwd.as_deref().map(Path::to_string_lossy);
+    let values =
+        (cwd, query.without_conversation, query.with_pending_jobs, query.newest.map_or(-1, int));
+    let ids = rows(db, sql, values, |row| Ok(SessionId::from(row.get::<_, String>(0)?)))?;
+    ids.iter().filter_map(|id| session(db, hosts, id).transpose()).collect()
 }
 
 /// The messages of session `?1` from number `?2` on.

@@ -3,7 +3,9 @@ use std::sync::Arc;
 
 use anyhow::Context;
 use rusqlite::Connection;
-use scopetree_host::store::{Claim, JobQuery, JobRecord, Retention, SessionRecord, Store, Write};
+use scopetree_host::store::{
+    Claim, JobQuery, JobRecord, Retention, SessionQuery, SessionRecord, Store, Write,
+};
 use scopetree_host::util::create_private_dir;
 use scopetree_host::{HostId, JobId, Message, SessionId, Wake, async_trait};
 use tokio::sync::Mutex;
@@ -115,6 +117,11 @@ impl Store for SqliteStore {
     async fn session(&self, id: &SessionId) -> anyhow::Result<Option<SessionRecord>> {
         let (hosts, id) = (self.hosts.clone(), id.clone());
         self.read(move |db| read::session(db, &hosts, &id)).await
+    }
+
+    async fn sessions(&self, query: &SessionQuery) -> anyhow::Result<Vec<SessionRecord>> {
+        let (hosts, query) = (self.hosts.clone(), query.clone());
+        self.read(move |db| read::sessions(db, &hosts, &query)).await
     }
 
     async fn messages(&self, session: &SessionId, from: u64) -> anyhow::Result<Vec<Message>> {

@@ -73,9 +73,9 @@ pub use base::{
 };
 pub use data::{
     Approval, ApprovalRequest, Ceiling, Checked, Decision, Event, HoldInfo, JobKind, JobState,
-    JobStatus, Message, Notice, Offer, Outcome, PluginInfo, PluginProblem, QueryOptions, Rebuild,
-    Released, StopOutcome, StopReport, Task, Terminal, ToolResult, ToolSpec, ToolUse, Usage, Wake,
-    WakeSpec, brief,
+    JobStatus, JobUpdate, Message, Notice, Offer, Outcome, PluginInfo, PluginProblem, QueryOptions,
+    Rebuild, Released, StopOutcome, StopReport, Task, Terminal, ToolResult, ToolSpec, ToolUse,
+    UpdateReason, Usage, Wake, WakeSpec, brief,
 };
 pub use driver::{Events, Query, Receipt};
 pub use host::{Blocker, Host, HostBuilder, HostSnapshot, LocationSnapshot, SessionSnapshot};

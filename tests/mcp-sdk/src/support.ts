@@ -37,6 +37,7 @@ export async function start(
   test: TestContext,
   config: string,
   options: ClientOptions = {},
+  flags: string[] = [],
 ): Promise<Scopetree> {
   const command = process.env.SCOPETREE;
   assert(command, "set SCOPETREE to the path of the binary");
@@ -47,6 +48,7 @@ export async function start(
     command,
     args: [
       "mcp",
+      ...flags,
       "--state",
       join(dir, "state"),
       "--config",

@@ -55,3 +55,27 @@ fn pages_are_whole_and_output_that_was_passed_over_is_not_offered_again() {
     let page = call(&mut client, "job_output", json!({ "job": job, "cursor": 0 }));
     assert!(!page.contains("left out") && page.contains(" cursor=15000 "), "{page}");
 }
+
+#[test]
+fn the_list_leaves_out_calls_that_ended_in_the_foreground_also_after_a_restart() {
+    let setup = Setup::new();
+    let mut client = start(&setup);
+    call(&mut client, "shell", json!({ "command": "echo quick" }));
+    let moved = call(&mut client, "shell", json!({ "command": GATE, "wait": 0 }));
+    let job = moved[1..].split(' ').next().unwrap();
+    setup.open_gate();
+    assert_eq!(call(&mut client, "job_wait", json!({ "jobs": [job] })), "[completed]");
+    drop(client);
+    let list = call(&mut start(&setup), "job_list", json!({}));
+    assert!(list.starts_with(&format!("{job} completed")) && list.lines().count() == 1, "{list}");
+}
+
+#[test]
+fn an_update_comes_with_the_next_reply() {
+    let setup = Setup::new();
+    let mut client = start(&setup);
+    let watch = json!({ "command": "echo ready; sleep 300", "notify_on": "ready" });
+    let reply = call(&mut client, "shell", watch);
+    let job = reply[1..].split(' ').next().unwrap();
+    assert_eq!(reply, format!("[{job} running]\nready\n[update: {job} matched]\nready\n"));
+}

@@ -100,3 +100,21 @@ fn slow_patterns_hold_up_neither_other_calls_nor_their_own_timeout() {
     assert_eq!(shell(&mut client, "echo other")["text"], "other\n");
     waits.into_iter().for_each(|wait| assert_eq!(client.finish(wait)["reason"], "timeout"));
 }
+
+#[test]
+fn a_call_that_the_client_times_out_goes_on_and_the_next_reply_says_so() {
+    let setup = Setup::new();
+    let mut client = setup.start();
+    let command = format!("echo 1 >started; {GATE}; echo built");
+    let call = client.begin("shell", json!({ "command": command }));
+    setup.pid_in("started");
+    let cancel =
+        json!({ "requestId": call, "reason": "McpError: MCP error -32001: Request timed out" });
+    client.notify("notifications/cancelled", cancel);
+    let next = client.call("job_list", json!({}));
+    let (job, update) = (&next["jobs"][0]["job"], &next["updates"][0]);
+    assert_eq!((&update["job"], &update["reason"]), (job, &json!("backgrounded")), "{next}");
+    setup.open_gate();
+    let waited = client.call("job_wait", json!({ "jobs": [job] }));
+    assert!(waited["jobs"][0]["text"] == "built\n" && waited["updates"].is_null(), "{waited}");
+}

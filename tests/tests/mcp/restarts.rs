@@ -71,3 +71,58 @@ fn other_servers_have_jobs_of_their_own() {
     assert_eq!(count(McpClient::start(setup.command().arg("--new-session"))), 0);
     assert_eq!(count(setup.start()), 1);
 }
+
+/// Ends a server while a job runs, which leaves an unread ending. Returns that job.
+fn leave_unread(mut client: McpClient, setup: &Setup) -> serde_json::Value {
+    let (call, _) = setup.begin_sleeper(&mut client, "shell", true);
+    client.finish(call)["job"].clone()
+}
+
+#[test]
+fn every_unread_ending_here_is_delivered_whatever_happened_elsewhere() {
+    let setup = Setup::new();
+    let servers = [setup.start(), setup.start()];
+    let mut jobs = servers.map(|server| leave_unread(server, &setup)).to_vec();
+    let mut other = McpClient::start(setup.command().arg("--cwd").arg(setup.sandbox.home()));
+    (0..260).for_each(|_| drop(shell(&mut other, "true")));
+
+    let mut client = setup.start();
+    for notice in collect_notices(&mut client, 2) {
+        jobs.retain(|job| *job != notice["job"]);
+        assert_eq!(client.call("job_output", json!({ "job": notice["job"] }))["state"], "stopped");
+    }
+    assert!(jobs.is_empty());
+}
+
+#[test]
+fn a_server_that_did_nothing_pushes_no_session_out() {
+    let setup = Setup::new();
+    setup.configure("[store]\nkeep_sessions = 1");
+    let job = shell(&mut setup.start(), "true")["job"].clone();
+    for _ in 0..3 {
+        McpClient::start(setup.command().arg("--new-session")).call("job_list", json!({}));
+    }
+    assert_eq!(setup.start().call("job_output", json!({ "job": job }))["state"], "completed");
+}
+
+#[test]
+fn the_logs_of_killed_servers_count_against_the_limit() {
+    let setup = Setup::new();
+    setup.configure("[store]\nmax_log_mib = 1");
+    let start = || McpClient::start(setup.command().arg("--new-session"));
+    for _ in 0..3 {
+        let mut client = start();
+        let flood =
+            json!({ "command": "printf %3000000s; echo done; sleep 300", "background": true });
+        let job = client.call("shell", flood)["job"].clone();
+        client.call("job_wait", json!({ "jobs": [job], "until": "done" }));
+        client.signal(Signal::KILL);
+    }
+    let _pruner = start();
+    until("the logs to go", || {
+        let dirs = setup.sandbox.state().join("jobs").read_dir().unwrap().flatten();
+        let files = dirs.flat_map(|dir| dir.path().read_dir().into_iter().flatten().flatten());
+        files.filter_map(|file| Some(file.metadata().ok()?.len())).sum::<u64>() <= 1 << 20
+    });
+    assert!(collect_notices(&mut setup.start(), 3).iter().all(|notice| notice["state"] == "lost"));
+}

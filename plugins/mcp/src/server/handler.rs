@@ -21,7 +21,7 @@ use tokio::{
 
 use super::{
     Server, reply, schema,
-    wire::{Attached, Connection},
+    wire::{Attached, Connection, Handling},
 };
 use crate::{clip, lines::UNREADABLE};
 
@@ -32,6 +32,7 @@ const MAX_BYTES: usize = 64 << 20;
 const SMALL_MESSAGE: usize = 64 << 10;
 /// Some providers refuse a request that has a longer one.
 const MAX_DESCRIPTION_CHARS: usize = 1024;
+const WIND_UP: Duration = Duration::from_secs(1);
 const PROGRESS_EVERY: Duration = Duration::from_secs(1);
 
 pub(super) struct Handler {
@@ -75,7 +76,7 @@ impl Handler {
     }
 
     async fn tools(&self) -> Vec<Tool> {
-        let specs = self.server.session.location().tools().await;
+        let specs = self.server.sessions.main.location().tools().await;
         let offered = specs.into_iter().filter(|spec| !self.server.hidden.contains(&spec.name));
         offered.map(listed).collect()
     }
@@ -95,11 +96,18 @@ impl Handler {
             Error::new(ErrorCode::LimitReached, message)
         })?;
         let _memory = self.reserve(&input, "the call was not made")?;
+        let Handling { timed_out, .. } = &self.connection.handle(&context.id);
+        let cancelled = async {
+            context.ct.cancelled().await;
+            if timed_out.is_cancelled() {
+                std::future::pending().await
+            }
+        };
         let answer = self.requests.scoped("request", async |_| {
             tokio::select! {
                 biased;
-                () = context.ct.cancelled() => Ok(None),
-                answer = self.server.session.call_tool(tool, input) => Ok(Some(answer)),
+                () = cancelled => Ok(None),
+                answer = self.server.sessions.call(tool, input, timed_out.cancelled()) => Ok(Some(answer)),
                 never = report_progress(context) => match never {},
             }
         });
@@ -119,7 +127,7 @@ impl Handler {
         until: impl Future<Output = ()>,
         announce: impl Fn() -> Fut,
     ) {
-        let session = &self.server.session;
+        let session = &self.server.sessions.main;
         let follow = async {
             let mut events = session.events(session.cursor());
             let mut known = self.tools().await;
@@ -173,14 +181,14 @@ impl ServerHandler for Handler {
             Ok((result, Some(receipt), Some(memory)))
         });
         let (result, of_result, memory) = answer.unwrap_or_else(|error| (error.into(), None, None));
+        let _ = tokio::time::timeout(WIND_UP, self.connection.timeouts_handled()).await;
         // After a cancellation the id may already be another call's, and a client that is leaving
         // will pass nothing on.
         if context.ct.is_cancelled() || self.requests.is_closing() {
             return Ok(self.reply(&tool, result, Vec::new()).into());
         }
-        let (notices, of_notices) = self.server.session.take_notices();
-        let news = notices.into_iter().map(|notice| Event::Notice(notice.into())).collect();
-        let receipts = of_result.into_iter().chain([of_notices]).collect();
+        let (news, mut receipts) = self.server.sessions.take_news();
+        receipts.extend(of_result);
         self.connection.attach(&context.id, Attached { receipts, memory });
         Ok(self.reply(&tool, result, news).into())
     }

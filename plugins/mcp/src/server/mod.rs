@@ -3,6 +3,7 @@
 mod handler;
 mod reply;
 mod schema;
+mod sessions;
 mod wire;
 
 use std::{io, sync::Arc, time::Duration};
@@ -13,6 +14,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 
 use self::{
     handler::Handler,
+    sessions::Sessions,
     wire::{Connection, Wire},
 };
 
@@ -32,7 +34,7 @@ const MAX_VALUES: usize = 1 << 16;
 #[derive(Debug, Clone)]
 #[must_use = "a server does nothing until it serves"]
 pub struct Server {
-    session: Session,
+    sessions: Sessions,
     hidden: Vec<String>,
     instructions: Option<String>,
     is_brief: bool,
@@ -46,7 +48,15 @@ pub struct ServeError(Cause);
 impl Server {
     /// A server for every tool of `session`.
     pub fn new(session: Session) -> Self {
-        Self { session, hidden: Vec::new(), instructions: None, is_brief: false }
+        let sessions = Sessions { main: session, inherited: Vec::new() };
+        Self { sessions, hidden: Vec::new(), instructions: None, is_brief: false }
+    }
+
+    /// Also delivers the notices of `session`, which an earlier server left, and answers calls
+    /// about its jobs. New jobs start in the server's own session.
+    pub fn inherit(mut self, session: Session) -> Self {
+        self.sessions.inherited.push(session);
+        self
     }
 
     /// Neither lists nor runs the tool with this name.
@@ -65,7 +75,6 @@ impl Server {
     ///
     /// The tools then wait 50 seconds by default, since most clients give up after 60.
     pub fn brief(mut self) -> Self {
-        self.session.reply_briefly(BRIEF_WAIT);
         self.is_brief = true;
         self
     }
@@ -79,10 +88,13 @@ impl Server {
         R: AsyncRead + Send + Unpin + 'static,
         W: AsyncWrite + Send + Unpin + 'static,
     {
+        for session in self.sessions.all().filter(|_| self.is_brief) {
+            session.reply_briefly(BRIEF_WAIT);
+        }
         let connection = Arc::new(Connection::default());
         let input = crate::lines::checked(input, MAX_VALUES);
         let (wire, scope) =
-            (Wire::new(input, output, connection.clone()), self.session.scope().clone());
+            (Wire::new(input, output, connection.clone()), self.sessions.main.scope().clone());
         match scope.scoped("mcp", async |scope| self.run(&scope, wire, connection).await).await {
             Err(cause) if !cause.is_interrupted() && !cause.is_closed() => Err(ServeError(cause)),
             _ => Ok(()),

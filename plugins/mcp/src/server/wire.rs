@@ -24,10 +24,15 @@ use tokio::{
     io::{AsyncRead, AsyncWrite},
     sync::{Notify, OwnedSemaphorePermit},
 };
-use tokio_util::{sync::CancellationToken, task::TaskTracker};
+use tokio_util::{
+    sync::{CancellationToken, DropGuard},
+    task::TaskTracker,
+};
 
 /// With this many messages waiting for a client that does not read, no more input is taken.
 const MAX_UNWRITTEN: usize = 1024;
+/// How clients say that they cancel because of their own time limit, and not for their user.
+const TIMEOUT_WORDS: &[&str] = &["timeout", "timed out", "timed_out", "time out", "deadline"];
 
 /// What goes with a reply.
 #[derive(Default)]
@@ -37,13 +42,30 @@ pub(super) struct Attached {
     pub(super) memory: Option<OwnedSemaphorePermit>,
 }
 
+#[derive(Default)]
+struct OpenCall {
+    attached: Attached,
+    /// Cancelled when the client gives up because its own time limit has run out.
+    timed_out: CancellationToken,
+    /// Cancelled when the handler returns. `None` until it starts.
+    handled: Option<CancellationToken>,
+}
+
+/// A handler's part in its call.
+pub(super) struct Handling {
+    pub(super) timed_out: CancellationToken,
+    _handled: DropGuard,
+}
+
 /// What the transport, the handler and the server share.
 #[derive(Default)]
 pub(super) struct Connection {
     pub(super) input_ended: CancellationToken,
     pub(super) output_ended: CancellationToken,
     /// The calls that are neither answered nor cancelled, each with what its reply will carry.
-    open_calls: Mutex<HashMap<RequestId, Attached>>,
+    open_calls: Mutex<HashMap<RequestId, OpenCall>>,
+    /// One for each call that has timed out and whose handler may not have returned.
+    winding_up: Mutex<Vec<CancellationToken>>,
     unwritten: TaskTracker,
     /// A call was closed, or a message written.
     changed: Notify,
@@ -51,10 +73,40 @@ pub(super) struct Connection {
 }
 
 impl Connection {
+    pub(super) fn handle(&self, call: &RequestId) -> Handling {
+        let handled = CancellationToken::new();
+        let timed_out = self.open_calls.lock().get_mut(call).map(|open| {
+            open.handled = Some(handled.clone());
+            open.timed_out.clone()
+        });
+        Handling { timed_out: timed_out.unwrap_or_default(), _handled: handled.drop_guard() }
+    }
+
+    /// Waits for the calls that have timed out, so that the very next reply can name their jobs.
+    pub(super) async fn timeouts_handled(&self) {
+        let winding_up = self.winding_up.lock().clone();
+        for handled in winding_up {
+            handled.cancelled().await;
+        }
+    }
+
+    fn cancel(&self, call: Option<&RequestId>, reason: Option<&str>) {
+        let reason = reason.unwrap_or_default().to_lowercase();
+        let is_timeout = TIMEOUT_WORDS.iter().any(|word| reason.contains(word));
+        if let OpenCall { timed_out, handled: Some(handled), .. } = self.close_call(call)
+            && is_timeout
+        {
+            timed_out.cancel();
+            let mut winding_up = self.winding_up.lock();
+            winding_up.retain(|handled| !handled.is_cancelled());
+            winding_up.push(handled);
+        }
+    }
+
     /// Keeps `attached` until the reply to `call` is written, or never will be.
     pub(super) fn attach(&self, call: &RequestId, attached: Attached) {
         if let Some(open) = self.open_calls.lock().get_mut(call) {
-            *open = attached;
+            open.attached = attached;
         }
     }
 
@@ -83,10 +135,10 @@ impl Connection {
         }
     }
 
-    fn close_call(&self, call: Option<&RequestId>) -> Attached {
-        let attached = call.and_then(|call| self.open_calls.lock().remove(call));
+    fn close_call(&self, call: Option<&RequestId>) -> OpenCall {
+        let open = call.and_then(|call| self.open_calls.lock().remove(call));
         self.changed.notify_waiters();
-        attached.unwrap_or_default()
+        open.unwrap_or_default()
     }
 
     /// Takes note of a message, and says whether rmcp should see it.
@@ -100,13 +152,13 @@ impl Connection {
                     return false;
                 }
                 if matches!(request.request, ClientRequest::CallToolRequest(_)) {
-                    open_calls.insert(request.id.clone(), Attached::default());
+                    open_calls.insert(request.id.clone(), OpenCall::default());
                 }
                 true
             }
             JsonRpcMessage::Notification(message) => {
                 if let ClientNotification::CancelledNotification(cancel) = &message.notification {
-                    self.close_call(cancel.params.request_id.as_ref());
+                    self.cancel(cancel.params.request_id.as_ref(), cancel.params.reason.as_deref());
                 }
                 true
             }
@@ -157,11 +209,12 @@ where
     ) -> impl Future<Output = io::Result<()>> + Send + 'static {
         let connection = self.connection.clone();
         let unwritten = connection.unwritten.token();
-        let Attached { mut receipts, memory } = connection.close_call(match &message {
+        let call = connection.close_call(match &message {
             JsonRpcMessage::Response(response) => Some(&response.id),
             JsonRpcMessage::Error(error) => error.id.as_ref(),
             _ => None,
         });
+        let Attached { mut receipts, memory } = call.attached;
         if matches!(message, JsonRpcMessage::Error(_)) {
             receipts.clear();
         }

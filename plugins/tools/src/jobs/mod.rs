@@ -1,5 +1,6 @@
 //! The tools that read, await, feed and stop jobs of any kind.
 
+mod follow;
 mod input;
 mod report;
 mod search;
@@ -16,10 +17,8 @@ use serde::Deserialize;
 use serde_json::json;
 
 pub use self::report::JobReport;
-use self::{
-    report::{Part, REPLY_BYTES},
-    search::Pattern,
-};
+use self::report::{Part, REPLY_BYTES};
+pub(crate) use self::{follow::Triggers, search::Pattern};
 
 const LARGEST_REPLY: usize = 4 << 20;
 const DEFAULT_GRACE: Duration = Duration::from_secs(3);
@@ -150,5 +149,12 @@ const LIST: &str =
     "Lists this session's jobs with their status, also background jobs that have ended.";
 
 async fn list(call: ToolCall, _: NoArguments) -> anyhow::Result<Reply> {
-    Ok(json!({ "jobs": call.session().jobs().await? }).into())
+    let jobs = call.session().job_records().await?.into_iter().map(|record| {
+        let mut job = json!(record.status);
+        if record.foreground {
+            job["foreground"] = json!(true);
+        }
+        job
+    });
+    Ok(json!({ "jobs": jobs.collect::<Vec<_>>() }).into())
 }

@@ -61,18 +61,24 @@ impl Pattern {
         source: Option<&str>,
     ) -> Result<Option<Self>, Error> {
         let Some(source) = source else { return Ok(None) };
-        if source.len() > LONGEST_PATTERN {
-            let message = format!("{argument} is longer than {LONGEST_PATTERN} bytes");
-            return Err(Error::invalid(message));
-        }
-        let (threads, owned) = (session.extension::<Threads>().0.clone(), source.to_owned());
+        check_length(argument, source)?;
+        let owned = source.to_owned();
         let build = move || RegexBuilder::new(&owned).multi_line(true).build();
-        match blocking(&threads, build).await.and_then(|built| Ok(built?)) {
-            Ok(regex) => Ok(Some(Self { regex: regex.into(), threads })),
-            Err(error) => {
-                Err(Error::invalid(format!("{argument}: {source:?} is not a regex: {error}")))
-            }
-        }
+        let built = blocking(&session.extension::<Threads>().0, build).await;
+        let regex =
+            built.and_then(|built| Ok(built?)).map_err(|e| not_a_regex(argument, source, e))?;
+        Ok(Some(Self::new(session, regex)))
+    }
+
+    /// Compiles a pattern on the spot, and so only a small one.
+    pub(crate) fn small_regex(argument: &str, source: &str) -> Result<Regex, Error> {
+        check_length(argument, source)?;
+        let built = RegexBuilder::new(source).multi_line(true).size_limit(1 << 20).build();
+        built.map_err(|error| not_a_regex(argument, source, error))
+    }
+
+    pub(crate) fn new(session: &Session, regex: Regex) -> Self {
+        Self { regex: regex.into(), threads: session.extension::<Threads>().0.clone() }
     }
 
     async fn run<T: Send + 'static>(
@@ -96,6 +102,28 @@ impl Pattern {
         open.text += page;
         self.run(move |regex| open.search(regex, is_last, widest)).await
     }
+
+    /// The `open` line if it matches as it stands. It is then not given again.
+    pub(super) async fn unfinished_line(
+        &self,
+        open: &mut OpenLine,
+        widest: usize,
+    ) -> anyhow::Result<String> {
+        let (line, _) = self.lines(open, "", true, widest).await?;
+        open.has_matched |= !line.is_empty();
+        Ok(line)
+    }
+}
+
+fn check_length(argument: &str, source: &str) -> Result<(), Error> {
+    if source.len() > LONGEST_PATTERN {
+        return Err(Error::invalid(format!("{argument} is longer than {LONGEST_PATTERN} bytes")));
+    }
+    Ok(())
+}
+
+fn not_a_regex(argument: &str, source: &str, error: impl std::fmt::Display) -> Error {
+    Error::invalid(format!("{argument}: {source:?} is not a regex: {error}"))
 }
 
 /// If this is dropped, the thread finishes its one step and keeps its permit until then.

@@ -2,11 +2,15 @@
 
 use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
+use regex::Regex;
 use schemars::JsonSchema;
 use scopetree_host::{DurationArg, Error, Job, JobKind, JobSpec, Reply, ToolCall};
 use serde::Deserialize;
 
-use crate::JobReport;
+use crate::{
+    JobReport,
+    jobs::{Pattern, Triggers},
+};
 
 const DEFAULT_WAIT: Duration = Duration::from_secs(120);
 
@@ -38,6 +42,10 @@ pub struct ShellArguments {
     pub timeout: Option<DurationArg>,
     /// Whether it keeps running after this session and this program have ended.
     pub detached: Option<bool>,
+    /// A regex. While the job runs on, updates give you the lines of its output that match.
+    pub notify_on: Option<String>,
+    /// While the job runs on, an update tells you if it is silent for this long, such as "30s".
+    pub stall_after: Option<DurationArg>,
 }
 
 // Plain comments: documented variants would make the schema a `oneOf`, which models follow less well.
@@ -59,6 +67,10 @@ impl ShellArguments {
         if let Some(offset) = self.command.find('\0') {
             return Err(Error::invalid(format!("command has a NUL byte at offset {offset}")));
         }
+        self.notify_on()?;
+        if self.stall_after.map(Duration::from) == Some(Duration::ZERO) {
+            return Err(Error::invalid("stall_after must be longer than 0"));
+        }
         let mut spec = JobSpec::new(&self.command).kind(self.kind.unwrap_or_default());
         match self.timeout.map(Duration::from) {
             Some(Duration::ZERO) => {
@@ -75,7 +87,8 @@ impl ShellArguments {
         Ok(if self.in_background() { spec } else { spec.foreground() })
     }
 
-    /// Answers the call that started `job`: at once in the background, else at its end or after `wait`.
+    /// Answers the call that started `job`: at once in the background, else at its end, at its
+    /// first update or after `wait`. It also starts what `notify_on` and `stall_after` ask for.
     pub fn reply(&self, call: ToolCall, job: Job) -> Reply {
         self.reply_or(call, job, std::future::pending(), || None)
     }
@@ -89,19 +102,34 @@ impl ShellArguments {
         sooner: impl Future<Output = ()> + Send + 'static,
         leaving: impl FnOnce() -> Option<PathBuf> + Send + 'static,
     ) -> Reply {
+        let session = call.session();
+        let wait = self.wait.map(Duration::from).or(session.brief_wait()).unwrap_or(DEFAULT_WAIT);
+        let triggers = Triggers {
+            // `job_spec` has refused a bad one.
+            pattern: self.notify_on().ok().flatten().map(|regex| Pattern::new(session, regex)),
+            stall_after: self.stall_after.map(Duration::from),
+        };
+        let in_foreground = if self.in_background() { Duration::ZERO } else { wait };
+        let first_update = triggers.follow(session, &job, in_foreground);
         if self.in_background() {
             return JobReport::started(&job).into();
         }
-        let wait =
-            self.wait.map(Duration::from).or(call.session().brief_wait()).unwrap_or(DEFAULT_WAIT);
         Reply::later(async move {
             tokio::select! {
                 _ = job.ended() => {}
+                () = first_update => {}
                 _ = tokio::time::timeout(wait, sooner) => {}
             }
             let moved_to = leaving();
             Ok(JobReport::unread(&call, &job).await.with_directory(moved_to))
         })
+    }
+
+    fn notify_on(&self) -> Result<Option<Regex>, Error> {
+        self.notify_on
+            .as_deref()
+            .map(|source| Pattern::small_regex("notify_on", source))
+            .transpose()
     }
 
     pub(super) fn has_terminal(&self) -> bool {

@@ -16,4 +16,5 @@ mod refusals;
 mod shortages;
 mod stopping;
 mod terminal;
+mod updates;
 mod waiting;

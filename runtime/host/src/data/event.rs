@@ -1,7 +1,7 @@
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{JobStatus, Notice, Outcome, Rebuild, ToolUse};
+use super::{JobStatus, JobUpdate, Notice, Outcome, Rebuild, ToolUse};
 use crate::base::{JobId, SessionId, WakeId};
 
 /// Something that happened in a session. It serialises as one object with a `type`.
@@ -111,6 +111,8 @@ pub enum Event {
     Gap {},
     /// A query's terminal: its last event, exactly once.
     Result(Box<Outcome>),
+    /// News of a running job was recorded in the conversation.
+    JobUpdate(Box<JobUpdate>),
 }
 
 impl Event {
@@ -151,6 +153,7 @@ impl Event {
             Self::ToolCall { input: value, .. }
             | Self::ToolResult { output: value, .. }
             | Self::Backend { message: value, .. } => weight_of(value),
+            Self::JobUpdate(update) => update.text.len(),
             Self::Notice(notice) => notice.text.len(),
             Self::Result(outcome) => outcome.text.len(),
             _ => 0,

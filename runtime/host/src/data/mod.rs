@@ -9,6 +9,7 @@ mod notice;
 mod outcome;
 mod plugin;
 mod tool;
+mod update;
 mod usage;
 mod wake;
 
@@ -21,5 +22,6 @@ pub use self::notice::Notice;
 pub use self::outcome::{Outcome, Released, Terminal};
 pub use self::plugin::{Offer, PluginInfo, PluginProblem, Rebuild};
 pub use self::tool::{Approval, ApprovalRequest, Checked, Decision, ToolResult, ToolSpec};
+pub use self::update::{JobUpdate, UpdateReason};
 pub use self::usage::Usage;
 pub use self::wake::{Wake, WakeSpec};

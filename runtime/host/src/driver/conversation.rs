@@ -7,7 +7,7 @@ use scopetree::Scope;
 
 use super::{Receipt, SessionCore};
 use crate::base::Error;
-use crate::data::Message;
+use crate::data::{JobUpdate, Message, Wake};
 use crate::state::{Input, State};
 use crate::store::Write;
 
@@ -54,7 +54,8 @@ impl SessionCore {
             return Err(Error::limit("messages in a conversation", limit, "start a new session"));
         }
         let Some(input) = self.state.update(State::reserve_input) else { return Ok(None) };
-        let _receipt = Receipt::for_reserved(self, input.ended.clone());
+        let _receipt =
+            Receipt::for_reserved(self, input.ended.clone()).with_updates(input.updates.clone());
         let now_ms = self.env.clock.now_ms();
         let next: Vec<_> =
             input.wakes.iter().filter_map(|wake| wake.after_firing(now_ms)).collect();
@@ -85,9 +86,9 @@ impl SessionCore {
 
 fn user_message(input: &Input) -> Message {
     let notices = input.ended.iter().map(|job| job.notice().render());
-    let wakes =
-        input.wakes.iter().map(|wake| format!("[Scheduled wake {}]\n{}", wake.id, wake.prompt));
-    let parts: Vec<_> = notices.chain(wakes).chain(input.prompts().map(str::to_owned)).collect();
+    let news = input.updates.iter().map(JobUpdate::render).chain(notices);
+    let wakes = input.wakes.iter().map(Wake::render);
+    let parts: Vec<_> = news.chain(wakes).chain(input.prompts().map(str::to_owned)).collect();
     let ended = input.ended.iter().map(|job| job.id().clone()).collect();
     Message::User { text: parts.join("\n\n"), ended }
 }

@@ -6,6 +6,7 @@ use super::SessionCore;
 use crate::base::{Error, JobId};
 use crate::data::Notice;
 use crate::job::Job;
+use crate::state::UpdateBatch;
 use crate::store::Write;
 
 /// Holds a job's notice back. It takes the session's lock when dropped.
@@ -38,11 +39,28 @@ impl Drop for Watch {
 pub struct Receipt {
     core: Arc<SessionCore>,
     watches: Vec<Watch>,
+    updates: Option<ReservedUpdates>,
+}
+
+/// Gives back the updates that were not delivered. It takes the session's lock when dropped.
+#[derive(Debug)]
+struct ReservedUpdates(Arc<SessionCore>, UpdateBatch);
+
+impl Drop for ReservedUpdates {
+    fn drop(&mut self) {
+        self.0.state.update(|state| state.release_updates(&self.1));
+    }
 }
 
 impl Receipt {
     pub(crate) fn new(core: &Arc<SessionCore>, watches: Vec<Watch>) -> Self {
-        Self { core: core.clone(), watches }
+        Self { core: core.clone(), watches, updates: None }
+    }
+
+    /// Takes over updates that the state has reserved.
+    pub(crate) fn with_updates(self, batch: UpdateBatch) -> Self {
+        let updates = (!batch.is_empty()).then(|| ReservedUpdates(self.core.clone(), batch));
+        Self { updates, ..self }
     }
 
     /// Takes over jobs that the state has reserved, and so already watches.
@@ -53,6 +71,9 @@ impl Receipt {
 
     /// Marks the endings as heard, for good. It finishes although this future is dropped.
     pub async fn acknowledge(self) -> Result<(), Error> {
+        if let Some(ReservedUpdates(core, batch)) = &self.updates {
+            core.state.update(|state| state.updates_delivered(batch));
+        }
         if self.watches.is_empty() {
             return Ok(());
         }

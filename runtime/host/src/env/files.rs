@@ -49,6 +49,28 @@ impl JobFiles {
         1 + entries.filter_map(|entry| Some(entry.ok()?.metadata().ok()?.len())).sum::<u64>()
     }
 
+    /// The size of the job's large files. The small ones may hold its exit, or say what it left.
+    pub(crate) fn size_of_logs(&self, job: &JobId) -> u64 {
+        self.logs(job).map(|(_, bytes)| bytes).sum()
+    }
+
+    /// The names stay, since a runner may know its job by them.
+    pub(crate) fn empty_logs(&self, job: &JobId) {
+        for (path, _) in self.logs(job) {
+            if let Err(error) = std::fs::write(&path, "") {
+                tracing::warn!("cannot empty {}: {error}", path.display());
+            }
+        }
+    }
+
+    fn logs(&self, job: &JobId) -> impl Iterator<Item = (PathBuf, u64)> {
+        const SMALL_FILE: u64 = 16 << 10;
+        let entries = self.path(job).and_then(|dir| std::fs::read_dir(dir).ok());
+        let files = entries.into_iter().flatten().flatten();
+        let sizes = files.filter_map(|file| Some((file.path(), file.metadata().ok()?.len())));
+        sizes.filter(|(_, bytes)| *bytes > SMALL_FILE)
+    }
+
     pub(crate) fn remove(&self, job: &JobId) {
         // An empty one goes without a descriptor, the lack of which may be why it is empty.
         if let Some(path) = self.path(job)

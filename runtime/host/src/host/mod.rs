@@ -1,5 +1,6 @@
 //! Floor 9: the host, which assembles the rest.
 
+mod abandoned_logs;
 mod snapshot;
 
 use std::path::{Path, PathBuf};
@@ -44,12 +45,21 @@ async fn prune(env: &Arc<Env>, retention: &Retention) -> Result<(), Error> {
     let (observers, env, retention) = (&env.observers, env.clone(), retention.clone());
     // Once the records are gone, nothing would find the files again.
     let pruned = observers.uninterruptible(async move {
+        let abandoned = abandoned_logs::measure(&env).await;
         let jobs = env.store.prune(&retention, env.clock.now_ms()).await.map_err(Error::store)?;
-        if !jobs.is_empty() {
-            tokio::task::spawn_blocking(move || jobs.iter().for_each(|job| env.files.remove(job)))
-                .await?;
+        let mut removals = Vec::new();
+        for job in jobs {
+            let awaits_recovery = abandoned.as_ref().is_ok_and(|jobs| jobs.contains(&job))
+                && env.store.job(&job).await.is_ok_and(|record| record.is_some());
+            let remove = if awaits_recovery { JobFiles::empty_logs } else { JobFiles::remove };
+            removals.push((remove, job));
         }
-        Ok(())
+        if !removals.is_empty() {
+            let remove_all =
+                move || removals.iter().for_each(|(remove, job)| remove(&env.files, job));
+            tokio::task::spawn_blocking(remove_all).await?;
+        }
+        abandoned.map(drop)
     });
     Ok(pruned.await?)
 }

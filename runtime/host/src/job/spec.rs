@@ -92,6 +92,7 @@ impl JobSpec {
             text: String::new(),
             file_bytes: 0,
             acknowledged: false,
+            foreground: self.foreground,
         }
     }
 }

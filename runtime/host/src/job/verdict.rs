@@ -88,6 +88,13 @@ impl Job {
         });
     }
 
+    /// The call that waited for it is over. That changes nothing about a job that has ended.
+    pub(crate) fn move_to_background(&self) {
+        self.0
+            .state
+            .update(|state| state.record.foreground &= state.record.status.state.has_ended());
+    }
+
     pub(crate) fn set_work(&self, work: Arc<dyn Work>, scope: Scope, stop_deadline: Duration) {
         self.0.state.update(|state| {
             state.work = Some(work);

@@ -20,12 +20,19 @@ impl Location {
         let (env, running) = (self.env(), JobQuery::new(JobFilter::Running));
         let jobs = env.retry_briefly(|| env.store.jobs(&running)).await?;
         for id in jobs.into_iter().map(|job| job.session).collect::<HashSet<_>>() {
-            let record = env.retry_briefly(|| env.store.session(&id)).await?;
-            if record.is_some_and(|record| record.owner.is_none() && record.cwd == self.cwd()) {
-                alive.extend(self.settle(id).await?);
-            }
+            alive.extend(self.settle_session(&id).await?);
         }
         Ok(alive)
+    }
+
+    /// Like [`settle_abandoned_jobs`](Self::settle_abandoned_jobs), for one of its sessions.
+    pub async fn settle_session(&self, id: &SessionId) -> Result<Vec<JobStatus>, Error> {
+        let env = self.env();
+        let record = env.retry_briefly(|| env.store.session(id)).await?;
+        match record.filter(|record| record.owner.is_none() && record.cwd == self.cwd()) {
+            Some(record) => self.settle(record.id).await,
+            None => Ok(Vec::new()),
+        }
     }
 
     /// Any session's job: the live one if it runs here, or else as it is stored, to be read only.

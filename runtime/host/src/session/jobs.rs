@@ -8,7 +8,7 @@ use crate::data::JobStatus;
 use crate::driver::Observer;
 use crate::job::{Ending, FutureWork, Job, JobSpec, Work};
 use crate::state::State;
-use crate::store::{JobFilter, JobQuery, Write};
+use crate::store::{JobFilter, JobQuery, JobRecord, Write};
 use crate::tool::ToolCall;
 
 /// Finished jobs that a listing shows, beside all that run.
@@ -58,14 +58,21 @@ impl Session {
 
     /// Its running jobs and its last 500, oldest first. Listing acknowledges nothing.
     pub async fn jobs(&self) -> Result<Vec<JobStatus>, Error> {
+        Ok(self.job_records().await?.into_iter().map(|record| record.status).collect())
+    }
+
+    /// The records of the same [jobs](Self::jobs), each with its present status.
+    pub async fn job_records(&self) -> Result<Vec<JobRecord>, Error> {
         let query = JobQuery::new(JobFilter::All).session(self.id()).newest(LISTED_JOBS);
         let mut live = self.live_jobs();
         let records = self.env().retry_briefly(|| self.env().store.jobs(&query)).await?;
         live.retain(|job| records.iter().all(|record| record.status.job != *job.id()));
-        let older = live.iter().map(Job::status);
-        let current = records.into_iter().map(|record| {
+        let present = |job: &Job| JobRecord { status: job.status(), ..job.record() };
+        let older = live.iter().map(present);
+        let current = records.into_iter().map(|mut record| {
+            record.status.live_processes = 0;
             let job = self.state().read(|state| state.job(&record.status.job));
-            job.map_or(JobStatus { live_processes: 0, ..record.status }, |job| job.status())
+            job.as_ref().map_or(record, present)
         });
         Ok(older.chain(current).collect())
     }
@@ -125,6 +132,9 @@ impl Session {
         if record.status.detached && self.env().files.is_temporary() {
             let message = "a detached job needs a host with a state directory, or no later host could find it";
             return Err(Error::new(ErrorCode::Unsupported, message));
+        }
+        if self.options().stored_with_first_job {
+            self.store_once().await?;
         }
         let job = Job::observed(record, now_ms);
         self.state().update(|state| state.admit_job(&job))?;

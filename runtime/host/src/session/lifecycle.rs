@@ -105,6 +105,7 @@ impl Session {
             depth: parent.map_or(0, |parent| parent.0.depth + 1),
             location: location.clone(),
             attached: OnceLock::new(),
+            stored: tokio::sync::OnceCell::new(),
             subagents: parent.map_or_else(subagents, |parent| parent.0.subagents.clone()),
             options,
             extensions: Mutex::default(),
@@ -121,19 +122,26 @@ impl Session {
         Ok(session)
     }
 
+    /// Adds the session to the store, unless that has it.
+    pub(super) async fn store_once(&self) -> Result<(), Error> {
+        let record = SessionRecord {
+            id: self.id().clone(),
+            cwd: self.cwd().to_owned(),
+            parent: self.parent().cloned(),
+            owner: Some(self.env().id.clone()),
+            used_ms: self.env().clock.now_ms(),
+            messages: 0,
+            backend_state: Value::Null,
+        };
+        let create = [Write::CreateSession(record)];
+        self.0.stored.get_or_try_init(|| self.env().commit_or_refuse(&create)).await.copied()
+    }
+
     async fn load(&self, origin: &Origin) -> Result<(), Error> {
         let (env, id) = (self.env(), self.id());
-        if matches!(origin, Origin::New | Origin::Subagent { .. }) {
-            let record = SessionRecord {
-                id: id.clone(),
-                cwd: self.cwd().to_owned(),
-                parent: self.parent().cloned(),
-                owner: Some(env.id.clone()),
-                used_ms: env.clock.now_ms(),
-                messages: 0,
-                backend_state: Value::Null,
-            };
-            env.commit_or_refuse(&[Write::CreateSession(record)]).await?;
+        let is_put_off = self.options().stored_with_first_job && self.options().backend.is_none();
+        if matches!(origin, Origin::New | Origin::Subagent { .. }) && !is_put_off {
+            self.store_once().await?;
         }
         if matches!(origin, Origin::New) {
             return Ok(());

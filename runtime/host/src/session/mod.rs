@@ -8,6 +8,7 @@ mod options;
 mod recovery;
 mod runner;
 mod subagent;
+mod updates;
 mod wakes;
 
 use std::any::{Any, TypeId};
@@ -44,6 +45,8 @@ struct Inner {
     location: Location,
     options: SessionOptions,
     attached: OnceLock<Scope>,
+    /// Set once the store has the session.
+    stored: tokio::sync::OnceCell<()>,
     /// Shared by a top-level session and all its subagents.
     subagents: Arc<Semaphore>,
     extensions: Mutex<HashMap<TypeId, Arc<dyn Any + Send + Sync>>>,
@@ -115,6 +118,19 @@ impl Session {
     ///
     /// Dropping the future cancels the call.
     pub async fn call_tool(&self, tool: &str, input: Value) -> (ToolResult, Receipt) {
+        self.call_tool_until(tool, input, std::future::pending()).await
+    }
+
+    /// Like [`call_tool`](Self::call_tool), for a caller that may run out of time.
+    ///
+    /// When `give_up` resolves, the result is the error `cancelled`. The call's foreground jobs go
+    /// on in the background, and an [update](Self::take_updates) names each.
+    pub async fn call_tool_until(
+        &self,
+        tool: &str,
+        input: Value,
+        give_up: impl Future<Output = ()> + Send,
+    ) -> (ToolResult, Receipt) {
         struct InFlight<'a>(&'a Session);
         impl Drop for InFlight<'_> {
             fn drop(&mut self) {
@@ -123,7 +139,8 @@ impl Session {
         }
         self.state().update(State::outside_call_started);
         let _in_flight = InFlight(self);
-        crate::tool::run(self, self.work_scope(), ToolUse::new(tool, input), None).await
+        crate::tool::run_until(self, self.work_scope(), ToolUse::new(tool, input), None, give_up)
+            .await
     }
 
     /// Waits until [`take_notices`](Self::take_notices) has something, or the session has closed.

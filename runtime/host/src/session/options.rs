@@ -19,11 +19,19 @@ pub struct SessionOptions {
     pub(crate) max_turns: u32,
     pub(crate) idle_limit: Option<Duration>,
     pub(crate) paused: bool,
+    pub(crate) stored_with_first_job: bool,
 }
 
 impl Default for SessionOptions {
     fn default() -> Self {
-        Self { backend: None, approver: None, max_turns: 500, idle_limit: None, paused: false }
+        Self {
+            backend: None,
+            approver: None,
+            max_turns: 500,
+            idle_limit: None,
+            paused: false,
+            stored_with_first_job: false,
+        }
     }
 }
 
@@ -61,6 +69,13 @@ impl SessionOptions {
     /// It can be resumed, and is resumed by itself for its next wake. By default none is reaped.
     pub fn idle_limit(mut self, limit: Duration) -> Self {
         self.idle_limit = Some(limit);
+        self
+    }
+
+    /// Keeps a new session without a backend out of the store until it starts a job. One that never
+    /// does cannot be resumed, and pushes no other out of the retention.
+    pub fn stored_with_first_job(mut self) -> Self {
+        self.stored_with_first_job = true;
         self
     }
 

@@ -1,10 +1,11 @@
-//! What a session has yet to hear: prompts, notices and wakes.
+//! What a session has yet to hear: prompts, notices, job updates and wakes.
 //!
 //! Nothing leaves the inbox until the store has it in the conversation (invariant 8). An entry
 //! either starts a turn, or is deferred: it then waits for a turn that something else starts.
 
 use std::collections::VecDeque;
 
+use super::updates::Updates;
 use crate::base::JobId;
 use crate::data::Wake;
 use crate::job::Job;
@@ -16,6 +17,7 @@ const BATCH: usize = 128;
 pub(super) struct Inbox {
     prompts: VecDeque<Prompt>,
     notices: VecDeque<UnreadEnding>,
+    pub(super) updates: Updates,
     pub(super) wakes: Vec<Scheduled>,
     marks: Marks,
 }
@@ -64,6 +66,7 @@ impl Inbox {
     pub(super) fn wants_turn(&self) -> bool {
         self.has_prompt()
             || self.notices.iter().any(|notice| notice.starts_turn && !notice.job.is_watched())
+            || self.updates.wants_turn()
             || self.wakes.iter().any(|wake| wake.due && wake.starts_turn)
     }
 
@@ -75,6 +78,7 @@ impl Inbox {
     }
 
     pub(super) fn defer_notices(&mut self) {
+        self.updates.defer();
         self.notices.iter_mut().for_each(|notice| notice.starts_turn = false);
     }
 

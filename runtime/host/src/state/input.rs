@@ -3,7 +3,7 @@
 use scopetree::Scope;
 
 use super::inbox::{Prompt, Scheduled};
-use super::{Signal, State};
+use super::{Signal, State, UpdateBatch};
 use crate::base::{Error, ErrorCode, JobId, Limits};
 use crate::data::{Event, Wake};
 use crate::job::Job;
@@ -13,6 +13,8 @@ pub(crate) struct Input {
     prompts: Vec<Prompt>,
     /// Each is watched, until its taker calls `unwatch`.
     pub(crate) ended: Vec<Job>,
+    /// Reserved, until its taker releases it.
+    pub(crate) updates: UpdateBatch,
     pub(crate) wakes: Vec<Wake>,
 }
 
@@ -26,7 +28,8 @@ impl Input {
     }
 
     pub(crate) fn says_something(&self) -> bool {
-        !self.ended.is_empty() || !self.wakes.is_empty() || self.prompts().next().is_some()
+        let has_news = !self.ended.is_empty() || !self.updates.is_empty();
+        has_news || !self.wakes.is_empty() || self.prompts().next().is_some()
     }
 }
 
@@ -64,15 +67,17 @@ impl State {
             wakes: due.map(|scheduled| scheduled.wake.clone()).collect(),
             prompts: self.inbox.prompts().iter().cloned().collect(),
             ended: self.inbox.reserve_notices(),
+            updates: self.reserve_updates(),
         })
     }
 
     /// `input` is in the stored conversation, and its repeating wakes are due again as `next`.
     pub(crate) fn input_stored(&mut self, input: &Input, next: Vec<Wake>) {
-        let Input { prompts, ended, wakes } = input;
+        let Input { prompts, ended, updates, wakes } = input;
         let heard: Vec<_> = ended.iter().map(|job| job.id().clone()).collect();
         self.inbox.remove_notices(&heard);
         self.inbox.remove_prompts(prompts);
+        self.updates_delivered(updates);
         self.inbox.wakes.retain(|scheduled| wakes.iter().all(|wake| wake.id != scheduled.wake.id));
         self.inbox.wakes.extend(next.into_iter().map(|wake| Scheduled::new(wake, false)));
         if input.says_something() || !prompts.is_empty() {
@@ -88,6 +93,9 @@ impl State {
             // The inbox is empty now, but the answer to it is still to come.
             self.turn.backend_idle = false;
             self.signal(Signal::Owed);
+        }
+        for update in updates.iter() {
+            self.emit(Event::JobUpdate(update.clone().into()));
         }
         for job in ended {
             self.emit(Event::Notice(job.notice().into()));

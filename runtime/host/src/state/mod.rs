@@ -15,6 +15,7 @@ mod query;
 mod queue;
 mod timed_hold;
 mod turn;
+mod updates;
 mod wakes;
 
 use std::sync::Arc;
@@ -31,6 +32,7 @@ use self::query::ActiveQuery;
 pub(crate) use self::query::Outlook;
 pub(crate) use self::queue::{Queue, SharedQueue};
 use self::turn::Turn;
+pub(crate) use self::updates::UpdateBatch;
 use crate::base::{Error, Limits, SessionId};
 use crate::data::Usage;
 use crate::job::{Control, Job};

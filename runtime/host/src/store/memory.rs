@@ -5,7 +5,9 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use parking_lot::Mutex;
 
-use super::{Claim, JobFilter, JobQuery, JobRecord, Retention, SessionRecord, Store, Write};
+use super::{
+    Claim, JobFilter, JobQuery, JobRecord, Retention, SessionQuery, SessionRecord, Store, Write,
+};
 use crate::base::{HostId, JobId, SessionId, WakeId, millis};
 use crate::data::{Message, Wake};
 
@@ -208,6 +210,23 @@ impl Store for MemoryStore {
 
     async fn session(&self, id: &SessionId) -> anyhow::Result<Option<SessionRecord>> {
         Ok(self.0.lock().session(id))
+    }
+
+    async fn sessions(&self, query: &SessionQuery) -> anyhow::Result<Vec<SessionRecord>> {
+        let tables = self.0.lock();
+        let is_pending = |key| tables.jobs.get(key).is_some_and(|job| !job.acknowledged);
+        let matching =
+            tables.sessions.values().filter(|StoredSession { record, job_keys, .. }| {
+                let has_conversation = record.messages > 0 || !record.backend_state.is_null();
+                record.parent.is_none()
+                    && query.cwd.as_ref().is_none_or(|cwd| *cwd == record.cwd)
+                    && !(query.without_conversation && has_conversation)
+                    && (!query.with_pending_jobs || job_keys.iter().any(is_pending))
+            });
+        let mut found: Vec<_> = matching.filter_map(|s| tables.session(&s.record.id)).collect();
+        found.sort_by(|a, b| (b.used_ms, &b.id).cmp(&(a.used_ms, &a.id)));
+        found.truncate(query.newest.unwrap_or(usize::MAX));
+        Ok(found)
     }
 
     async fn messages(&self, session: &SessionId, from: u64) -> anyhow::Result<Vec<Message>> {

@@ -5,6 +5,7 @@
 
 mod memory;
 mod record;
+mod session_query;
 
 use std::path::Path;
 
@@ -13,7 +14,8 @@ use async_trait::async_trait;
 pub use self::memory::MemoryStore;
 pub(crate) use self::record::SUBAGENT_RUNNER;
 pub use self::record::{Claim, JobFilter, JobQuery, JobRecord, Retention, SessionRecord, Write};
-use crate::base::{HostId, JobId, SessionId};
+pub use self::session_query::SessionQuery;
+use crate::base::{Error, ErrorCode, HostId, JobId, SessionId};
 use crate::data::{Message, Wake};
 
 /// The storage behind a host. Several hosts may share one.
@@ -41,6 +43,12 @@ pub trait Store: Send + Sync + 'static {
 
     /// One session. Its `owner` is set only if that host is alive.
     async fn session(&self, id: &SessionId) -> anyhow::Result<Option<SessionRecord>>;
+
+    /// The top-level sessions that match, the most recently used first, with `owner` as in
+    /// [`session`](Self::session). By default it fails with [`ErrorCode::Unsupported`].
+    async fn sessions(&self, _query: &SessionQuery) -> anyhow::Result<Vec<SessionRecord>> {
+        Err(Error::new(ErrorCode::Unsupported, "this store cannot list its sessions").into())
+    }
 
     /// A conversation in order, from the message numbered `from`. The first is number 0.
     async fn messages(&self, session: &SessionId, from: u64) -> anyhow::Result<Vec<Message>>;

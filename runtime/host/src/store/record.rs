@@ -58,6 +58,9 @@ pub struct JobRecord {
     pub file_bytes: u64,
     /// Whether its session has heard of its end.
     pub acknowledged: bool,
+    /// Whether the call that started it has waited for it all along.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub foreground: bool,
 }
 
 impl JobRecord {

@@ -4,8 +4,8 @@ use parking_lot::Mutex;
 use scopetree::Scope;
 use serde_json::Value;
 
-use crate::base::Error;
-use crate::data::{JobStatus, ToolResult, ToolUse};
+use crate::base::{Error, ErrorCode};
+use crate::data::{JobStatus, ToolResult, ToolUse, UpdateReason};
 use crate::driver::{Receipt, Watch};
 use crate::job::{Job, JobSpec, Stop, Work};
 use crate::plugin::Lease;
@@ -148,9 +148,24 @@ impl ToolCall {
             self.0.open.lock().as_mut().map(|open| std::mem::replace(&mut open.lease, lease));
     }
 
+    /// Tells the session which jobs go on although their caller has stopped waiting.
+    pub(super) fn give_up(&self) -> Error {
+        let jobs = self.0.open.lock().as_ref().map(|open| open.foreground.clone());
+        for job in jobs.iter().flatten() {
+            let text = format!(
+                "The call that started {:?} timed out, but the job was not stopped. Call job_wait \
+                 for its result.",
+                job.label()
+            );
+            self.session().send_update(job, UpdateReason::Backgrounded, &text);
+        }
+        Error::new(ErrorCode::Cancelled, "the caller stopped waiting")
+    }
+
     /// Ends the call, whose caller gets a result.
     pub(super) fn finish(&self, is_error: bool) -> Receipt {
-        let mut watches = self.0.open.lock().take().unwrap_or_default().watches;
+        let Open { mut watches, foreground, .. } = self.0.open.lock().take().unwrap_or_default();
+        foreground.iter().for_each(Job::move_to_background);
         watches.retain(|watch| watch.carried && !is_error);
         Receipt::new(self.session().core(), watches)
     }

@@ -20,11 +20,28 @@ pub(crate) fn run<'a>(
     request: ToolUse,
     caller: Option<&'a ToolCall>,
 ) -> BoxFuture<'a, (ToolResult, Receipt)> {
+    run_until(session, parent, request, caller, std::future::pending())
+}
+
+/// Like [`run`], but ends the call at `give_up`, and leaves its jobs running.
+pub(crate) fn run_until<'a>(
+    session: &'a Session,
+    parent: &'a Scope,
+    request: ToolUse,
+    caller: Option<&'a ToolCall>,
+    give_up: impl Future<Output = ()> + Send + 'a,
+) -> BoxFuture<'a, (ToolResult, Receipt)> {
     async move {
         let in_flight = CallInFlight::open(session, parent, request, caller, false);
         let scope = in_flight.call.scope();
         // A refusal is the call's result, and no failure for whoever closes the scope.
-        let answer = async |_| Ok(in_flight.answer().await.unwrap_or_else(ToolResult::from));
+        let answer = async |_| {
+            tokio::select! {
+                biased;
+                () = give_up => Ok(in_flight.call.give_up().into()),
+                answer = in_flight.answer() => Ok(answer.unwrap_or_else(ToolResult::from)),
+            }
+        };
         let result = scope.scoped("handler", answer).await;
         // On another thread the handler may see the interrupt before this future is dropped.
         if result.as_ref().is_err_and(scopetree::Cause::is_interrupted) {

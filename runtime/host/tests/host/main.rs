@@ -24,3 +24,4 @@ mod tools;
 
 // What `agent_outside` imports from its crate.
 use scopetree_host::*;
+mod updates;

@@ -55,13 +55,12 @@ impl Inspector {
         jobs: &[JobRecord],
     ) -> Result<HashMap<JobId, JobStatus>, Failure> {
         let unended = jobs.iter().filter(|job| !job.status.state.has_ended());
-        let (mut settled, mut running) = (HashSet::new(), HashMap::new());
+        let mut running = HashMap::new();
         for id in unended.map(|job| &job.session).collect::<HashSet<_>>() {
             if let Some(session) = self.host.store().session(id).await?
                 && session.owner.is_none()
-                && settled.insert(session.cwd)
             {
-                let found = self.location(id).await?.settle_abandoned_jobs().await?;
+                let found = self.location(id).await?.settle_session(id).await?;
                 running.extend(found.into_iter().map(|status| (status.job.clone(), status)));
             }
         }

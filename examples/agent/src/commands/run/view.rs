@@ -59,6 +59,14 @@ impl View {
                 self.tool_result(session, tool, output, *is_error);
             }
             Event::Notice(notice) => self.notice(notice),
+            Event::JobUpdate(update) => {
+                self.line(
+                    Some(&update.session),
+                    WAITING,
+                    &format!("● {}", update.job),
+                    &update.text,
+                );
+            }
             Event::Woken { session, text, .. } => self.line(Some(session), WAITING, "● wake", text),
             Event::Held { .. } => {
                 self.end_line();

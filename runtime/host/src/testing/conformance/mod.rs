@@ -46,6 +46,7 @@ pub async fn store_conformance<S: Store, F: Future<Output = S>>(mut open: impl F
         records::writes_to_missing_records_do_nothing,
         records::the_first_ending_stands,
         records::jobs_are_selected_in_order,
+        records::sessions_are_selected_newest_first_if_at_all,
         records::a_session_has_one_live_owner,
         records::concurrent_commits_all_land,
         records::wakes_come_earliest_first,

@@ -176,3 +176,41 @@ pub(super) async fn wakes_come_earliest_first(store: &dyn Store) -> Checked {
     assert_eq!(store.due_wakes("/elsewhere".as_ref(), u64::MAX).await?, [elsewhere]);
     Ok(())
 }
+
+pub(super) async fn sessions_are_selected_newest_first_if_at_all(store: &dyn Store) -> Checked {
+    use crate::base::{Error, ErrorCode};
+    use crate::store::SessionQuery;
+
+    if let Err(error) = store.sessions(&SessionQuery::new()).await
+        && error.downcast_ref().map(Error::code) == Some(ErrorCode::Unsupported)
+    {
+        return Ok(());
+    }
+    let used = |id, used_ms| SessionRecord { used_ms, ..session(id) };
+    let sessions = [
+        used("unread", 1),
+        used("heard", 5),
+        used("running", 2),
+        used("talked", 3),
+        SessionRecord { backend_state: json!({}), ..used("backend", 4) },
+        SessionRecord { cwd: "/other".into(), ..used("elsewhere", 6) },
+        SessionRecord { parent: Some("talked".into()), ..used("subagent", 7) },
+    ];
+    store.commit(&sessions.clone().map(Write::CreateSession)).await?;
+    let heard = JobRecord { acknowledged: true, ..job("a", "heard", Completed) };
+    let jobs = [heard, job("b", "unread", Completed), job("c", "running", Running)];
+    store.commit(&jobs.map(put)).await?;
+    store.commit(&[append("talked", 0, Message::user("hi"))]).await?;
+    let here = SessionQuery::new().cwd("/project");
+    for (query, expected) in [
+        (SessionQuery::new().newest(2), "elsewhere heard"),
+        (here.clone(), "heard backend talked running unread"),
+        (here.clone().without_conversation(), "heard running unread"),
+        (here.with_pending_jobs(), "running unread"),
+    ] {
+        let found = store.sessions(&query).await?;
+        assert_eq!(found.iter().map(|s| s.id.as_str()).collect::<Vec<_>>().join(" "), expected);
+    }
+    assert_eq!(store.sessions(&SessionQuery::new().cwd("/other")).await?, sessions[5..6]);
+    Ok(())
+}

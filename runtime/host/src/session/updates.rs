@@ -1,0 +1,58 @@
+//! Telling a session about a job before its end.
+
+use std::time::Duration;
+
+use super::Session;
+use crate::data::{JobUpdate, UpdateReason};
+use crate::driver::{Receipt, Watch};
+use crate::job::Job;
+use crate::state::State;
+
+/// How long a follower may hold a notice back after the job's end.
+const LAST_LOOK: Duration = Duration::from_secs(1);
+
+impl Session {
+    /// Tells the agent something about one of its jobs, marked as data.
+    ///
+    /// While the job runs, this starts a turn, or reaches a running one at its next step. Updates
+    /// that wait are merged, but the sender should limit how often it wakes the agent. One that
+    /// comes after the job's notice, or is about another session's job, is dropped.
+    pub fn send_update(&self, job: &Job, reason: UpdateReason, text: &str) {
+        let update = JobUpdate::new(job.session(), job.id().clone(), reason, text);
+        self.state().update(|state| state.add_update(job, update));
+    }
+
+    /// Runs `follower`, which sends updates about `job`, beside the job and through any rebuild.
+    ///
+    /// The job's notice waits for it, so that a last update comes first. A second after the job's
+    /// end, it is dropped.
+    pub fn follow_job(&self, job: &Job, follower: impl Future<Output = ()> + Send + 'static) {
+        let watch = Watch::new(self.core(), job, false);
+        self.work_scope().fork(format!("follows {}", job.id()), async move |scope| {
+            let overdue = async {
+                watch.job.ended().await;
+                tokio::time::sleep(LAST_LOOK).await;
+            };
+            let following = scope.scoped("follower", async |_| {
+                tokio::select! {
+                    biased;
+                    () = follower => Ok(()),
+                    () = overdue => Ok(()),
+                }
+            });
+            if let Err(cause) = following.await
+                && !scope.is_closing()
+            {
+                tracing::warn!(job = %watch.job.id(), "its follower failed: {}", cause.summary());
+            }
+            drop(watch);
+            Ok(())
+        });
+    }
+
+    /// Takes up to 16 waiting updates, for an agent that lives elsewhere.
+    pub fn take_updates(&self) -> (Vec<JobUpdate>, Receipt) {
+        let batch = self.state().update(State::reserve_updates);
+        (batch.iter().cloned().collect(), Receipt::new(self.core(), Vec::new()).with_updates(batch))
+    }
+}

@@ -1,0 +1,43 @@
+use std::path::PathBuf;
+
+/// Selects stored top-level sessions. By default it selects them all.
+#[derive(Debug, Clone, Default, PartialEq)]
+#[non_exhaustive]
+#[must_use]
+pub struct SessionQuery {
+    /// Only those of this location.
+    pub cwd: Option<PathBuf>,
+    /// Only those with no message and no backend state, whose agent lives elsewhere.
+    pub without_conversation: bool,
+    /// Only those with a job that is running or unread.
+    pub with_pending_jobs: bool,
+    /// Only so many, of the most recently used.
+    pub newest: Option<usize>,
+}
+
+impl SessionQuery {
+    /// Every top-level session.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Sets [`cwd`](#structfield.cwd).
+    pub fn cwd(self, cwd: impl Into<PathBuf>) -> Self {
+        Self { cwd: Some(cwd.into()), ..self }
+    }
+
+    /// Sets [`without_conversation`](#structfield.without_conversation).
+    pub fn without_conversation(self) -> Self {
+        Self { without_conversation: true, ..self }
+    }
+
+    /// Sets [`with_pending_jobs`](#structfield.with_pending_jobs).
+    pub fn with_pending_jobs(self) -> Self {
+        Self { with_pending_jobs: true, ..self }
+    }
+
+    /// Sets [`newest`](#structfield.newest).
+    pub fn newest(self, count: usize) -> Self {
+        Self { newest: Some(count), ..self }
+    }
+}
