@@ -1,15 +1,11 @@
 use std::fmt;
-use std::panic::Location;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use crate::tree::{Closer, Kind, Node, Observer, Seen, Wait, context, flag};
-use crate::{Cause, NodeKind, NodeState, Scope};
-
-/// How many stragglers a [`CloseError`] prints.
-const STRAGGLERS_SHOWN: usize = 10;
+use crate::tree::{Closer, Kind, Node, Observer, Wait, context, flag};
+use crate::{Cause, CloseError, Scope};
 
 impl Scope {
     /// Closes the scope, and waits until every fiber, finalizer and child scope under it has ended.
@@ -20,7 +16,6 @@ impl Scope {
     ///
     /// From [inside](Self::is_inside) the scope, waiting could never end, so this only requests the
     /// close and returns `Ok`. See [`Close`] for what dropping the future does.
-    #[inline]
     pub fn close(&self) -> Close {
         Close { unstarted: Some(self.node.clone()), exit: None, progress: None }
     }
@@ -71,36 +66,13 @@ impl Scope {
             scope.request_close();
             let result = match tokio::time::timeout(limit, &mut close).await {
                 Ok(result) => result,
-                Err(_) => match scope.overdue(limit) {
+                Err(_) => match CloseError::overdue(&scope.node, limit) {
                     Some(error) => return Err(error),
                     None => close.await,
                 },
             };
-            result.map_err(|cause| CloseError { limit, stragglers: Vec::new(), cause: Some(cause) })
+            result.map_err(|cause| CloseError::failed(limit, cause))
         }
-    }
-
-    /// What is left of the scope, unless it has closed after all.
-    fn overdue(&self, limit: Duration) -> Option<CloseError> {
-        let mut stragglers = Vec::new();
-        let mut deepest_closing = None;
-        let mut failures = Vec::new();
-        self.node.walk(|seen| {
-            if !seen.is_inline_finalizer {
-                failures.extend(seen.node.failures_so_far());
-            }
-            if seen.is_running_code {
-                stragglers.push(Straggler::new(&seen));
-            } else if seen.state == NodeState::Closing {
-                deepest_closing = Some(seen);
-            }
-        });
-        if !stragglers.iter().any(Straggler::is_blocking) {
-            stragglers.extend(deepest_closing.as_ref().map(Straggler::new));
-        }
-        stragglers.sort_by_key(|straggler| !straggler.is_blocking);
-        let cause = failures.into_iter().reduce(|all, next| all.and(&next));
-        (!self.is_closed()).then_some(CloseError { limit, stragglers, cause })
     }
 }
 
@@ -108,8 +80,8 @@ impl Scope {
 ///
 /// # Cancel safety
 ///
-/// The close starts on the first poll. From then on it finishes even if this future is dropped: a
-/// task takes over where it left off, and failures go to the parent or to a later `close`.
+/// The close starts on the first poll. From then on it finishes even if this future is dropped or
+/// no longer polled: a task takes over, and failures go to the parent or to a later `close`.
 #[must_use = "futures do nothing unless they are awaited; see `request_close`"]
 pub struct Close {
     unstarted: Option<Arc<Node>>,
@@ -118,28 +90,28 @@ pub struct Close {
     progress: Option<Progress>,
 }
 
-enum Progress {
-    Driving(Closer),
-    Watching(Wait),
+struct Progress {
+    closed: Wait,
+    /// Kept only by a finalizer or a region, so that what the close runs is protected as they are.
+    closer: Option<Closer>,
 }
 
 impl Close {
     fn watching(node: Arc<Node>) -> Self {
         observe(&node);
-        let progress = Some(Progress::Watching(Wait::new(node, flag::CLOSED)));
+        let progress = Some(Progress { closed: Wait::new(node, flag::CLOSED), closer: None });
         Self { unstarted: None, exit: None, progress }
     }
 
-    fn resume(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Cause>> {
-        let result = match self.progress.as_mut().expect("a close was polled after it finished") {
-            Progress::Driving(closer) => ready!(Pin::new(closer).poll(cx)).deliver_close(),
-            Progress::Watching(wait) => {
-                ready!(Pin::new(&mut *wait).poll(cx));
-                wait.node.deliver_close()
-            }
-        };
-        self.progress = None;
-        Poll::Ready(result)
+    /// Takes the close as far as it goes without waiting. Gives the rest if the caller must run it.
+    fn drive(node: &Arc<Node>, cx: &mut Context<'_>) -> Option<Closer> {
+        if node.is_away_from_home() {
+            node.close_in_background();
+            return None;
+        }
+        let mut closer = Closer::new(node.clone());
+        // A closer that is dropped unfinished moves to a task.
+        (Pin::new(&mut closer).poll(cx).is_pending() && context::is_protected()).then_some(closer)
     }
 }
 
@@ -156,34 +128,29 @@ impl Future for Close {
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let this = self.get_mut();
-        let Some(node) = this.unstarted.take() else { return this.resume(cx) };
-        if context::is_inside(&node) {
-            node.request_close(this.exit.as_ref());
-            return Poll::Ready(Ok(()));
+        if let Some(node) = this.unstarted.take() {
+            if context::is_inside(&node) {
+                node.request_close(this.exit.as_ref());
+                return Poll::Ready(Ok(()));
+            }
+            observe(&node);
+            let is_driver = node.start_close(this.exit.as_ref());
+            let closer = is_driver.then(|| Self::drive(&node, cx)).flatten();
+            this.progress = Some(Progress { closed: Wait::new(node, flag::CLOSED), closer });
+        } else if let Some(Progress { closer: Some(closer), .. }) = &mut this.progress {
+            ready!(Pin::new(closer).poll(cx));
         }
-        observe(&node);
-        let mut lone = None;
-        if !node.start_close_taking(this.exit.as_ref(), &mut lone) {
-            this.progress = Some(Progress::Watching(Wait::new(node, flag::CLOSED)));
-            return this.resume(cx);
-        }
-        let mut closer = Closer::new(node);
-        let polled = closer.poll_first(lone, cx);
-        if polled.is_pending() {
-            this.progress = Some(Progress::Driving(closer));
-        }
-        polled.map(|node| node.deliver_close())
+        let progress = this.progress.as_mut().expect("a close was polled after it finished");
+        ready!(Pin::new(&mut progress.closed).poll(cx));
+        let result = progress.closed.node.deliver_close();
+        this.progress = None;
+        Poll::Ready(result)
     }
 }
 
 impl Drop for Close {
-    #[inline]
     fn drop(&mut self) {
-        let node = match &self.progress {
-            Some(Progress::Driving(closer)) => closer.target(),
-            Some(Progress::Watching(wait)) => Some(&*wait.node),
-            None => None,
-        };
+        let node = self.progress.as_ref().map(|progress| &progress.closed.node);
         if let Some(node) = node.filter(|node| node.kind == Kind::Plain) {
             node.stop_observing();
         }
@@ -193,96 +160,5 @@ impl Drop for Close {
 impl fmt::Debug for Close {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Close").finish_non_exhaustive()
-    }
-}
-
-/// Why [`Scope::close_within`] did not end cleanly: it ran out of time, something failed, or both.
-#[derive(Clone, Debug)]
-pub struct CloseError {
-    limit: Duration,
-    stragglers: Vec<Straggler>,
-    cause: Option<Cause>,
-}
-
-impl CloseError {
-    /// What was still running at the deadline, with what held up the close first. It is empty if the
-    /// close finished.
-    pub fn stragglers(&self) -> &[Straggler] {
-        &self.stragglers
-    }
-
-    /// What failed. After a missed deadline these are the failures so far, which the scope also keeps.
-    pub fn cause(&self) -> Option<&Cause> {
-        self.cause.as_ref()
-    }
-}
-
-impl fmt::Display for CloseError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if !self.stragglers.is_empty() {
-            write!(f, "still running {:?} after the close began:", self.limit)?;
-            for straggler in self.stragglers.iter().take(STRAGGLERS_SHOWN) {
-                write!(f, "\n  - {straggler}")?;
-            }
-            if self.stragglers.len() > STRAGGLERS_SHOWN {
-                write!(f, "\n  - {} more not shown", self.stragglers.len() - STRAGGLERS_SHOWN)?;
-            }
-            if self.cause.is_some() {
-                f.write_str("\n")?;
-            }
-        }
-        self.cause.as_ref().map_or(Ok(()), |cause| cause.fmt(f))
-    }
-}
-
-impl std::error::Error for CloseError {}
-
-/// A body or finalizer that was still running at the deadline of a close.
-#[derive(Clone, Debug)]
-pub struct Straggler {
-    path: String,
-    location: &'static Location<'static>,
-    kind: NodeKind,
-    is_blocking: bool,
-}
-
-impl Straggler {
-    fn new(seen: &Seen) -> Self {
-        let is_blocking = seen.state == NodeState::Closing || seen.node.has(flag::AWAITED);
-        Self {
-            path: seen.node.short_path(),
-            location: seen.location,
-            kind: seen.kind,
-            is_blocking: is_blocking || seen.is_inline_finalizer,
-        }
-    }
-
-    /// Its path; for a finalizer, that of the scope which it cleans up. Only the last 32 names of a
-    /// longer path are kept.
-    pub fn path(&self) -> &str {
-        &self.path
-    }
-
-    /// Where it was forked, opened or registered.
-    pub fn location(&self) -> &'static Location<'static> {
-        self.location
-    }
-
-    /// What sort of thing it is.
-    pub fn kind(&self) -> NodeKind {
-        self.kind
-    }
-
-    /// Whether the close was waiting for it. If not, its turn to stop had not come.
-    pub fn is_blocking(&self) -> bool {
-        self.is_blocking
-    }
-}
-
-impl fmt::Display for Straggler {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { path, location, kind, is_blocking } = self;
-        let note = if *is_blocking { "" } else { ", not yet asked to stop" };
-        write!(f, "{path} ({kind} at {}:{}{note})", location.file(), location.line())
     }
 }

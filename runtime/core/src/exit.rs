@@ -4,8 +4,11 @@ use crate::Cause;
 ///
 /// A scope with a body ends as its body did: in success, or with a [`Cause`] if the body failed,
 /// panicked or was interrupted. A scope without one ends in success when it is closed directly, and
-/// otherwise as its parent did. The exit is fixed before the first finalizer runs, so it does not
-/// include the failures of other finalizers or of fibers that nobody joined.
+/// otherwise as its parent did.
+///
+/// A success becomes a failure as soon as the scope's result is sure to be one, because a fiber
+/// that nobody joined has failed. A finalizer that fails during the close does not change what the
+/// remaining ones see.
 #[derive(Clone, Debug)]
 pub struct Exit(pub(crate) Option<Cause>);
 

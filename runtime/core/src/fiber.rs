@@ -3,8 +3,9 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
-use crate::tree::rt::{self, JoinHandle};
-use crate::tree::{Admission, Kind, Node, Observer, Origin, Task};
+use crate::refusal::YieldOnce;
+use crate::tree::rt::JoinHandle;
+use crate::tree::{Admission, Kind, Node, Observer, Origin, Standing, Task, context};
 use crate::{Cause, Exit, Name, Scope};
 
 /// A handle on work that runs on a task of its own, from [`Scope::fork`].
@@ -13,8 +14,14 @@ use crate::{Cause, Exit, Name, Scope};
 /// [joined](Self::join), its failure is logged and returned to whoever closes that scope.
 pub struct Fiber<T> {
     scope: Scope,
-    /// `None` if the fiber was refused, and once its result has been taken.
-    task: Option<JoinHandle<Option<T>>>,
+    task: TaskState<T>,
+}
+
+enum TaskState<T> {
+    Started(JoinHandle<Option<T>>),
+    Refused(YieldOnce),
+    /// There was no runtime, or the result has been taken.
+    Gone,
 }
 
 impl Scope {
@@ -23,8 +30,8 @@ impl Scope {
     /// This never runs the body inline, so it can be called from `Drop` or under a lock. A closing
     /// scope drops the body unrun and gives a fiber that fails as [closed](Cause::is_closed).
     ///
-    /// The task runs on the current tokio runtime or, from a thread outside any, on the one in which
-    /// the root was made. With neither, the fiber ends as interrupted.
+    /// The task runs in the caller's `tracing` span, on the current tokio runtime or, from a thread
+    /// outside any, on this scope's. With neither, the fiber ends as interrupted.
     ///
     /// ```
     /// # #[tokio::main(flavor = "current_thread")]
@@ -57,25 +64,29 @@ impl Scope {
         Fut: Future<Output = anyhow::Result<T>> + Send + 'static,
         T: Send + 'static,
     {
-        match self.node.open(origin, Admission::WhileOpen) {
-            Ok(node) => Fiber::start(&self.node, node, body),
-            Err(node) => {
-                node.mark_refused();
-                Fiber { scope: Scope { node }, task: None }
-            }
-        }
+        Fiber::start(self.node.open(origin, Admission::WhileOpen), body)
     }
 }
 
 impl<T> Fiber<T> {
+    /// Runs `body` in a node that has just been opened, or refused.
     #[inline]
-    pub(crate) fn start<F, Fut>(parent: &Node, node: Arc<Node>, body: F) -> Self
+    pub(crate) fn start<F, Fut>(opened: Result<Arc<Node>, Arc<Node>>, body: F) -> Self
     where
         F: FnOnce(Scope) -> Fut + Send + 'static,
         Fut: Future<Output = anyhow::Result<T>> + Send + 'static,
         T: Send + 'static,
     {
-        let task = rt::spawn(parent, Task::new(node.clone(), body));
+        let (node, task) = match opened {
+            Ok(node) => {
+                let task = node.spawn(Task::new(node.clone(), body));
+                (node, task.map_or(TaskState::Gone, TaskState::Started))
+            }
+            Err(node) => {
+                node.mark_refused();
+                (node, TaskState::Refused(YieldOnce::new()))
+            }
+        };
         Self { scope: Scope { node }, task }
     }
 
@@ -95,8 +106,11 @@ impl<T> Fiber<T> {
     ///
     /// It is cancel safe: once polled, the fiber stops whether or not anybody waits.
     pub fn interrupt(&self) -> impl Future<Output = Exit> + Send + use<T> {
-        let scope = self.scope.clone();
+        let (scope, is_refused) = (self.scope.clone(), matches!(self.task, TaskState::Refused(_)));
         async move {
+            if is_refused {
+                YieldOnce::new().await;
+            }
             scope.request_close();
             if scope.is_inside() {
                 return Exit(Some(scope.node.interruption()));
@@ -116,6 +130,14 @@ impl<T> Fiber<T> {
         self.scope.is_closed()
     }
 
+    /// Drops the handle, for a fiber that need not run if its scope is closing.
+    pub(crate) fn into_scope(mut self) -> Scope {
+        if matches!(self.task, TaskState::Refused(_)) {
+            self.task = TaskState::Gone;
+        }
+        self.scope.clone()
+    }
+
     /// The fiber's own scope, which its body was given.
     pub fn scope(&self) -> &Scope {
         &self.scope
@@ -125,10 +147,23 @@ impl<T> Fiber<T> {
 impl<T> Drop for Fiber<T> {
     #[inline]
     fn drop(&mut self) {
-        if self.task.is_some() {
-            self.scope.node.stop_observing();
+        match self.task {
+            TaskState::Started(_) => self.scope.node.stop_observing(),
+            TaskState::Refused(_) => report_unseen_refusal(&self.scope.node),
+            TaskState::Gone => {}
         }
         self.scope.node.release_handle();
+    }
+}
+
+/// Nobody joined a fiber that was refused, so its work would be skipped in silence.
+#[cold]
+fn report_unseen_refusal(fiber: &Node) {
+    let (Some(caller), Some(refusal)) = (context::current(), fiber.outcome()) else { return };
+    match caller.standing() {
+        Standing::BeingClosed => {}
+        Standing::InFinalizer => caller.record(&refusal.as_failed_cleanup()),
+        Standing::Open => tracing::warn!(target: "scopetree", "a fiber never ran: {refusal}"),
     }
 }
 
@@ -157,10 +192,11 @@ impl<T> Future for Join<T> {
         let fiber = &mut self.get_mut().fiber;
         let value = match &mut fiber.task {
             // The task catches panics, so it fails only when its runtime shuts down.
-            Some(task) => ready!(Pin::new(task).poll(cx)).ok().flatten(),
-            None => None,
+            TaskState::Started(task) => ready!(Pin::new(task).poll(cx)).ok().flatten(),
+            TaskState::Refused(pause) => ready!(Pin::new(pause).poll(cx).map(|()| None)),
+            TaskState::Gone => None,
         };
-        fiber.task = None;
+        fiber.task = TaskState::Gone;
         Poll::Ready(fiber.scope.node.deliver(value))
     }
 }

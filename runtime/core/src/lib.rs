@@ -30,10 +30,13 @@
 //! |---|---|
 //! | Own things for the length of a block | [`scoped()`], [`Scope::scoped`] |
 //! | Own things for the life of a value | [`Scope::root`], [`Scope::child`] |
-//! | Run work concurrently | [`Scope::fork`], [`Scope::all`], [`Scope::for_each`], [`Scope::race`] |
+//! | Run work concurrently | [`Scope::fork`], [`Scope::all`], [`Scope::for_each`], [`Scope::race`], [`Scope::nursery`] |
 //! | Clean up | [`Scope::defer`], [`Scope::acquire`], [`Scope::bracket`] |
 //! | Stop | [`Scope::close`], [`Scope::close_within`], [`Scope::timeout`], [`Fiber::interrupt`] |
-//! | Try again | [`Scope::retry`], [`Scope::repeat`], [`Schedule`] |
+//! | Try again | [`Scope::retry`], [`Scope::repeat`], [`Scope::supervise`], [`Schedule`] |
+//! | Run a server | [`Scope::start`], [`Scope::fork_graceful`], [`Scope::blocking`], [`Scope::drain_within`] |
+//! | Keep many of a kind | [`FiberSet`], [`FiberMap`], [`SharedMap`], [`Replaceable`] |
+//! | Pass context down | [`Scope::provide`], [`Scope::current`], [`Scope::deadline`] |
 //! | Wire services | [`Layer`], [`Services`] |
 //! | See what runs | [`Scope::snapshot`] |
 //!
@@ -52,12 +55,18 @@
 
 mod cause;
 mod close;
+mod close_error;
 mod concurrent;
+mod containers;
+mod drain;
 mod exit;
 mod fiber;
+mod graceful;
 mod layer;
 mod name;
+mod options;
 mod reason;
+mod refusal;
 mod resource;
 mod retry;
 mod schedule;
@@ -67,22 +76,30 @@ mod services;
 #[cfg(feature = "signal")]
 mod signal;
 mod snapshot;
+mod start;
 mod stream;
+mod timeout;
 mod tree;
 
 pub use cause::{Catch, Cause};
-pub use close::{Close, CloseError, Straggler};
+pub use close::Close;
+pub use close_error::{CloseError, Straggler};
+pub use concurrent::Nursery;
+pub use containers::{AtCapacity, FiberMap, FiberSet, Replaceable, SharedMap, SharedMapOptions};
 pub use exit::Exit;
 pub use fiber::{Fiber, Join};
 pub use layer::{DependencyCycle, Layer, SharedLayer};
 pub use name::Name;
-pub use reason::{Reason, ReasonKind};
+pub use options::ScopeOptions;
+pub use reason::{Reason, ReasonKind, Refusal};
 pub use schedule::Schedule;
-pub use scope::{RootScope, Scope, ScopeOptions};
-pub use scoped::{Scoped, TimedOut, scoped};
+pub use scope::{CloseGuard, RootScope, Scope};
+pub use scoped::{Scoped, scoped};
 pub use services::{MissingService, Services};
 #[cfg(feature = "signal")]
 pub use signal::Signal;
 pub use snapshot::{NodeKind, NodeState, Snapshot};
+pub use start::Ready;
 pub use stream::{Emitter, ScopedStream};
+pub use timeout::TimedOut;
 pub use tokio_util::sync::CancellationToken;

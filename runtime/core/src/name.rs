@@ -26,7 +26,6 @@ impl Name {
 }
 
 impl From<&'static str> for Name {
-    #[inline]
     fn from(text: &'static str) -> Self {
         Self(Text::Static(text))
     }

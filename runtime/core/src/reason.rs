@@ -3,7 +3,7 @@ use std::error::Error;
 use std::fmt;
 use std::panic::Location;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicU8, Ordering};
 
 use crate::Cause;
 
@@ -20,9 +20,36 @@ pub enum ReasonKind {
     Panic,
     /// A body was stopped before it finished.
     Interruption,
-    /// Work was refused because its scope was closing or closed.
+    /// Work was refused because its scope was closing or closed, or an error was a [`Refusal`].
     Closed,
 }
+
+/// Marks an error as meaning "not now, I am closing".
+///
+/// An error that is a `Refusal`, or has one among its [sources](Error::source), is treated as a
+/// closed scope's own refusal is. It is never retried. It is a normal ending for code that is being
+/// closed itself, and a failure anywhere else.
+///
+/// ```
+/// use scopetree::{Refusal, Scope};
+///
+/// #[derive(Debug, thiserror::Error)]
+/// enum PoolError {
+///     #[error("the pool is shutting down")]
+///     ShuttingDown(#[source] Refusal),
+/// }
+///
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() {
+/// let app = Scope::root("app");
+/// let query = app.fork("query", async |_| Err::<(), _>(PoolError::ShuttingDown(Refusal).into()));
+/// let cause = query.join().await.unwrap_err();
+/// assert!(cause.is_closed() && cause.find::<PoolError>().is_some());
+/// # }
+/// ```
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, thiserror::Error)]
+#[error("refused while closing")]
+pub struct Refusal;
 
 /// One thing that went wrong, and where. A [`Cause`] holds one or more.
 #[derive(Clone)]
@@ -30,22 +57,77 @@ pub struct Reason {
     event: Arc<Event>,
     /// Errors that wrapped this reason in `anyhow` context on its way up, innermost first.
     contexts: Vec<Arc<anyhow::Error>>,
+    pub(crate) weight: Weight,
+}
+
+/// How much a reason matters where it is now. That can change on its way up.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Weight {
+    /// It is how a close normally goes.
+    Normal,
+    /// Somebody must hear of it, unless a combinator tolerates it.
+    Fault,
+    /// A finalizer ended with it, and nothing tolerates that.
+    FailedCleanup,
+}
+
+/// Who will be given a failure that is being logged.
+#[derive(Clone, Copy)]
+pub(crate) enum Heard {
+    AfterCleanup,
+    IfJoined,
+    ByNobody,
 }
 
 struct Event {
     what: What,
     site: Site,
-    logged: AtomicBool,
+    /// 0 until it is logged, 1 once it has been for information, and 2 once as a problem.
+    logged: AtomicU8,
 }
 
 pub(crate) enum What {
     Failure(anyhow::Error),
     Panic(String),
-    Interruption,
-    Closed,
+    /// `by_owner`: the scope above closed, as against somebody stopping this very body.
+    Interruption {
+        by_owner: bool,
+    },
+    Closed(Option<anyhow::Error>),
+}
+
+/// The error and its sources, as far as the first `Cause`, which speaks for the rest.
+fn links(error: &anyhow::Error) -> impl Iterator<Item = &(dyn Error + 'static)> {
+    let mut has_ended = false;
+    error.chain().take_while(move |link| !std::mem::replace(&mut has_ended, link.is::<Cause>()))
+}
+
+/// The text of each link that adds something.
+fn messages(error: &anyhow::Error) -> Vec<String> {
+    let mut told: Vec<String> = Vec::new();
+    for link in links(error) {
+        if link.is::<Refusal>() && !told.is_empty() {
+            break;
+        }
+        let cause = link.downcast_ref::<Cause>();
+        let text = cause.map_or_else(|| link.to_string(), Cause::summary);
+        // Some errors print their source themselves.
+        if !told.last().is_some_and(|last| *last == text || last.ends_with(&format!(": {text}"))) {
+            told.push(text);
+        }
+    }
+    told
 }
 
 impl What {
+    pub(crate) fn error(error: anyhow::Error) -> Self {
+        let is_refusal = |link: &(dyn Error + 'static)| {
+            link.is::<Refusal>() || link.downcast_ref().is_some_and(Cause::is_only_refusals)
+        };
+        let is_refusal = error.is::<Refusal>() || links(&error).any(is_refusal);
+        if is_refusal { Self::Closed(Some(error)) } else { Self::Failure(error) }
+    }
+
     pub(crate) fn panic(payload: Box<dyn Any + Send>) -> Self {
         let text = payload.downcast_ref::<&str>().copied();
         let text = text.or_else(|| payload.downcast_ref::<String>().map(String::as_str));
@@ -61,8 +143,10 @@ pub(crate) struct Site {
 
 impl Reason {
     pub(crate) fn new(what: What, site: Site) -> Self {
-        let event = Event { what, site, logged: AtomicBool::new(false) };
-        Self { event: Arc::new(event), contexts: Vec::new() }
+        let is_fault = matches!(what, What::Failure(_) | What::Panic(_));
+        let weight = if is_fault { Weight::Fault } else { Weight::Normal };
+        let event = Event { what, site, logged: AtomicU8::new(0) };
+        Self { event: Arc::new(event), contexts: Vec::new(), weight }
     }
 
     /// Which sort of reason this is.
@@ -70,15 +154,15 @@ impl Reason {
         match self.event.what {
             What::Failure(_) => ReasonKind::Failure,
             What::Panic(_) => ReasonKind::Panic,
-            What::Interruption => ReasonKind::Interruption,
-            What::Closed => ReasonKind::Closed,
+            What::Interruption { .. } => ReasonKind::Interruption,
+            What::Closed(_) => ReasonKind::Closed,
         }
     }
 
-    /// The error, if this is a [`ReasonKind::Failure`].
+    /// The error, if this is a [`ReasonKind::Failure`] or an error that was a [`Refusal`].
     pub fn error(&self) -> Option<&anyhow::Error> {
         match &self.event.what {
-            What::Failure(error) => Some(error),
+            What::Failure(error) | What::Closed(Some(error)) => Some(error),
             _ => None,
         }
     }
@@ -88,7 +172,7 @@ impl Reason {
         let contexts = self.contexts.iter().rev().map(|context| &**context);
         contexts.chain(self.error()).find_map(|error| {
             error.downcast_ref().or_else(|| {
-                error.chain().find_map(|link| match link.downcast_ref::<Cause>() {
+                links(error).find_map(|link| match link.downcast_ref::<Cause>() {
                     Some(nested) => nested.find(),
                     None => link.downcast_ref(),
                 })
@@ -113,19 +197,29 @@ impl Reason {
         });
         let mut parts: Vec<String> = contexts.collect();
         match &self.event.what {
-            What::Failure(error) => parts.extend(error.chain().map(|link| {
-                link.downcast_ref::<Cause>().map_or_else(|| link.to_string(), Cause::summary)
-            })),
+            What::Failure(error) | What::Closed(Some(error)) => {
+                parts.extend(messages(error));
+            }
             What::Panic(text) => parts.push(format!("panicked: {text}")),
-            What::Interruption => parts.push("interrupted".to_owned()),
-            What::Closed => parts.push("the scope is closed".to_owned()),
+            What::Interruption { .. } => parts.push("interrupted".to_owned()),
+            What::Closed(None) => parts.push("the scope is closed".to_owned()),
         }
         parts.join(": ")
     }
 
-    /// Whether somebody must hear of it. Interruptions and refusals are how a close normally goes.
+    /// Whether somebody must hear of it.
     pub(crate) fn is_fault(&self) -> bool {
-        matches!(self.event.what, What::Failure(_) | What::Panic(_))
+        self.weight != Weight::Normal
+    }
+
+    /// Whether a race or a retry may go on in spite of it.
+    pub(crate) fn is_tolerable(&self) -> bool {
+        self.weight != Weight::FailedCleanup && self.kind() != ReasonKind::Panic
+    }
+
+    /// Whether it says that a closing scope did not do the work: at all, or to its end.
+    pub(crate) fn comes_from_a_close(&self) -> bool {
+        matches!(self.event.what, What::Closed(_) | What::Interruption { by_owner: true })
     }
 
     pub(crate) fn is_same_event(&self, other: &Self) -> bool {
@@ -140,9 +234,30 @@ impl Reason {
         reason
     }
 
-    /// True only once, however many scopes the reason passes through.
-    pub(crate) fn take_turn_to_log(&self) -> bool {
-        !self.event.logged.swap(true, Ordering::Relaxed)
+    /// Logs it once as a problem, however many scopes it passes through.
+    pub(crate) fn log(&self, heard: Heard) {
+        match heard {
+            Heard::AfterCleanup if self.take_turn_to_log(1) => {
+                tracing::info!(target: "scopetree", "failure that waits for cleanup: {self}");
+            }
+            Heard::IfJoined if self.take_turn_to_log(2) => {
+                tracing::warn!(target: "scopetree", "failure not joined yet: {self}");
+            }
+            Heard::ByNobody if self.take_turn_to_log(2) => {
+                tracing::error!(target: "scopetree", "failure that nobody joined: {self}");
+            }
+            _ => {}
+        }
+    }
+
+    pub(crate) fn log_omitted(&self) {
+        if self.take_turn_to_log(2) {
+            tracing::error!(target: "scopetree", "failure that is only counted: {self}");
+        }
+    }
+
+    fn take_turn_to_log(&self, level: u8) -> bool {
+        self.event.logged.fetch_max(level, Ordering::Relaxed) < level
     }
 }
 

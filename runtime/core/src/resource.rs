@@ -1,8 +1,10 @@
 use std::panic::Location;
 use std::sync::Arc;
 
-use crate::tree::{Finalizer, Kind, Origin};
-use crate::{Cause, Exit, Fiber, Scope, scoped};
+use tokio::sync::Mutex;
+
+use crate::tree::{Finalizer, Kind, Origin, open_awaited};
+use crate::{Cause, Exit, Fiber, Scope};
 
 impl Scope {
     /// Registers async cleanup, to run once when the scope closes, before anything registered earlier.
@@ -30,7 +32,6 @@ impl Scope {
     /// assert_eq!(outcome.await, Ok("roll back"));
     /// # }
     /// ```
-    #[inline]
     #[track_caller]
     pub fn defer<F, Fut>(&self, finalizer: F) -> Result<(), Cause>
     where
@@ -79,16 +80,82 @@ impl Scope {
         F: FnOnce(Arc<R>, Exit) -> Fut + Send + 'static,
         Fut: Future<Output = anyhow::Result<()>> + Send + 'static,
     {
-        let owner = self.node.clone();
-        let region =
-            self.fork_from(Origin::at("acquire", Kind::Region, location), move |_| async move {
-                let resource = Arc::new(acquisition.await?);
-                let held = resource.clone();
-                owner.defer(Finalizer::new(location, move |exit| release(held, exit)))?;
-                Ok(resource)
+        let origin = Origin::at("acquire", Kind::Region, location);
+        let owner = self.clone();
+        let region = self.fork_from(origin, move |_| async move {
+            Ok(owner.keep_until_close(location, acquisition.await?, release))
+        });
+        self.unless_closing(location, region.join().await?)
+    }
+
+    /// On a closing scope the resource is released all the same, and its caller is refused later.
+    fn keep_until_close<R, F, Fut>(
+        &self,
+        location: &'static Location<'static>,
+        resource: R,
+        release: F,
+    ) -> Arc<R>
+    where
+        R: Send + Sync + 'static,
+        F: FnOnce(Arc<R>, Exit) -> Fut + Send + 'static,
+        Fut: Future<Output = anyhow::Result<()>> + Send + 'static,
+    {
+        let resource = Arc::new(resource);
+        let held = resource.clone();
+        self.node.defer(Finalizer::new(location, move |exit| release(held, exit))).ok();
+        resource
+    }
+
+    pub(crate) fn unless_closing<T>(
+        &self,
+        location: &'static Location<'static>,
+        value: T,
+    ) -> Result<T, Cause> {
+        if self.is_closing() { Err(self.node.refusal(location)) } else { Ok(value) }
+    }
+
+    /// Like [`acquire`](Self::acquire), but the acquisition runs on the calling task, may borrow, and
+    /// is dropped if the caller is or if the scope closes.
+    ///
+    /// Use it for a long wait that holds nothing until it succeeds, such as for a lock or a pool.
+    ///
+    /// ```
+    /// use std::{sync::Arc, time::Duration};
+    /// use tokio::sync::Semaphore;
+    ///
+    /// # #[tokio::main(flavor = "current_thread", start_paused = true)]
+    /// # async fn main() {
+    /// let (app, full) = (scopetree::Scope::root("app"), Arc::new(Semaphore::new(0)));
+    /// let wait = app.timeout(Duration::from_secs(1), async |scope| {
+    ///     let permit = async { Ok(full.acquire_owned().await?) };
+    ///     Ok(scope.acquire_interruptible(permit, async |_permit, _exit| Ok(())).await?)
+    /// });
+    /// assert!(wait.await.unwrap_err().is_timeout());
+    /// # }
+    /// ```
+    #[track_caller]
+    pub fn acquire_interruptible<A, R, F, Fut>(
+        &self,
+        acquisition: A,
+        release: F,
+    ) -> impl Future<Output = Result<Arc<R>, Cause>> + use<A, R, F, Fut>
+    where
+        A: Future<Output = anyhow::Result<R>>,
+        R: Send + Sync + 'static,
+        F: FnOnce(Arc<R>, Exit) -> Fut + Send + 'static,
+        Fut: Future<Output = anyhow::Result<()>> + Send + 'static,
+    {
+        let (owner, location) = (self.clone(), Location::caller());
+        async move {
+            if owner.is_closing() {
+                return owner.refuse(location).await;
+            }
+            let origin = Origin::at("acquire", Kind::Inline, location);
+            let acquired = owner.scoped_from(origin, |_| async {
+                Ok(owner.keep_until_close(location, acquisition.await?, release))
             });
-        let resource = region.join().await?;
-        if self.is_closing() { Err(self.node.refusal(location)) } else { Ok(resource) }
+            owner.unless_closing(location, acquired.await?)
+        }
     }
 
     /// Acquires a resource, runs `body` with it in a child scope, and releases it before returning.
@@ -111,16 +178,93 @@ impl Scope {
         Fut: Future<Output = anyhow::Result<()>> + Send + 'static,
     {
         let location = Location::caller();
-        self.scoped("bracket", move |scope: Scope| async move {
+        self.scoped_from(Origin::here("bracket", Kind::Inline), move |scope: Scope| async move {
             let resource = scope.clone().acquire_at(location, acquisition, release).await?;
             body(scope, resource).await
         })
     }
 
+    /// Like [`bracket`](Self::bracket), but lends the resource to `body` as `&mut R` and gives it to
+    /// `release` whole. The resource need not be `Sync`.
+    ///
+    /// ```
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> anyhow::Result<()> {
+    /// let (app, (done, flushed)) = (scopetree::Scope::root("app"), tokio::sync::oneshot::channel());
+    /// let write = async |_scope, buffer: &mut String| Ok(buffer.push_str("hello"));
+    /// let flush = async |buffer, _exit| done.send(buffer).map_err(anyhow::Error::msg);
+    /// app.bracket_mut(async { Ok(String::new()) }, write, flush).await?;
+    /// assert_eq!(flushed.await?, "hello");
+    /// # Ok(())
+    /// # }
+    /// ```
+    #[track_caller]
+    pub fn bracket_mut<A, R, U, T, F, Fut>(
+        &self,
+        acquisition: A,
+        body: U,
+        release: F,
+    ) -> impl Future<Output = Result<T, Cause>> + use<A, R, U, T, F, Fut>
+    where
+        A: Future<Output = anyhow::Result<R>> + Send + 'static,
+        R: Send + 'static,
+        U: AsyncFnOnce(Scope, &mut R) -> anyhow::Result<T>,
+        F: FnOnce(R, Exit) -> Fut + Send + 'static,
+        Fut: Future<Output = anyhow::Result<()>> + Send + 'static,
+    {
+        // The body is dropped before the release runs, so the lock is never contended.
+        const HELD: &str = "only the release takes the resource";
+        self.bracket(
+            async { Ok(Mutex::new(Some(acquisition.await?))) },
+            |scope, slot| async move { body(scope, slot.lock().await.as_mut().expect(HELD)).await },
+            |slot, exit| async move {
+                let resource = slot.lock().await.take().expect(HELD);
+                release(resource, exit).await
+            },
+        )
+    }
+
+    /// Opens a child scope and has `construct` fill it. Unless that succeeds, the child is closed
+    /// again: before this returns or, if it is dropped, in the background.
+    ///
+    /// `construct` is given the child, and a scope that ends with the construction.
+    pub(crate) async fn build_child<F, Fut, T>(
+        &self,
+        origin: Origin,
+        construct: F,
+    ) -> Result<(Scope, T), Cause>
+    where
+        F: FnOnce(Scope, Scope) -> Fut,
+        Fut: Future<Output = anyhow::Result<T>>,
+    {
+        let location = origin.location;
+        let mut rollback = Rollback(Some(self.child_from(origin)));
+        let child = rollback.0.clone().expect("it was set above");
+        if child.is_closing() {
+            return self.refuse(location).await;
+        }
+        // Newer than the child, so that a close stops the construction before it releases anything.
+        let building = Origin::at("build", Kind::Inline, location);
+        let result = self.scoped_from(building, |builder| construct(child.clone(), builder)).await;
+        rollback.0 = None;
+        let cause = match result.and_then(|value| child.unless_closing(location, value)) {
+            Ok(value) => return Ok((child, value)),
+            Err(cause) => cause,
+        };
+        // Left with the scope during the rollback, in case this future is dropped meanwhile.
+        if !child.is_closing() {
+            child.node.record(&cause);
+        }
+        Err(match child.close_with(cause.clone()).await {
+            Ok(()) => cause,
+            Err(cleanup) => cause.and(&cleanup),
+        })
+    }
+
     /// Runs `work` to its end, whatever happens to the caller.
     ///
-    /// A closing scope drops it unrun, unless the caller is one of that scope's own finalizers or
-    /// uninterruptible regions.
+    /// A closing scope drops it unrun, unless the caller is part of a finalizer or a region that
+    /// the scope is waiting for.
     ///
     /// # Cancel safety
     ///
@@ -137,9 +281,17 @@ impl Scope {
         T: Send + 'static,
     {
         let (parent, origin) = (self.node.clone(), Origin::here("uninterruptible", Kind::Region));
-        async move {
-            let node = scoped::open(Some(parent.clone()), origin)?;
-            Fiber::start(&parent, node, |_| work).join().await
+        async move { Fiber::start(open_awaited(Some(parent), origin), |_| work).join().await }
+    }
+}
+
+/// Closes the scope of a construction that is dropped halfway.
+struct Rollback(Option<Scope>);
+
+impl Drop for Rollback {
+    fn drop(&mut self) {
+        if let Some(Scope { node }) = &self.0 {
+            node.request_close(Some(&node.interruption()));
         }
     }
 }

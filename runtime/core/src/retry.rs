@@ -1,14 +1,20 @@
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
+use futures::TryFutureExt;
 use tokio::time::Instant;
 
-use crate::schedule::Progress;
-use crate::tree::{Kind, Origin};
-use crate::{Cause, Schedule, Scope};
+use crate::schedule::{Progress, Rule};
+use crate::tree::{Kind, Origin, role};
+use crate::{Cause, Fiber, Name, Schedule, Scope};
+
+/// A supervised body that ran for this long was healthy, unless its schedule says otherwise.
+const HEALTHY_AFTER: Duration = Duration::from_secs(60);
 
 /// One run through a schedule.
 struct Pacer {
     schedule: Schedule,
+    rule: Rule,
     repeats: u32,
     first_end: Option<Instant>,
     last_start: Duration,
@@ -16,16 +22,23 @@ struct Pacer {
 
 impl Pacer {
     fn new(schedule: Schedule) -> Self {
-        Self { schedule, repeats: 0, first_end: None, last_start: Duration::ZERO }
+        let rule = schedule.start();
+        Self { schedule, rule, repeats: 0, first_end: None, last_start: Duration::ZERO }
     }
 
+    /// Called when an attempt has ended.
     fn next_delay(&mut self, cause: Option<&Cause>) -> Option<Duration> {
+        let ran_for = self.first_end.map(|first| first.elapsed().saturating_sub(self.last_start));
+        if ran_for.zip(self.schedule.reset_after).is_some_and(|(ran, period)| ran >= period) {
+            *self = Self::new(self.schedule.clone());
+        }
         let elapsed = self.first_end.get_or_insert_with(Instant::now).elapsed();
         let Self { repeats, last_start, .. } = *self;
-        let delay = self.schedule.next_delay(&Progress { repeats, elapsed, last_start, cause })?;
+        let step = (self.rule)(&Progress { repeats, elapsed, last_start, cause })?;
         self.repeats = repeats.saturating_add(1);
-        self.last_start = elapsed.saturating_add(delay);
-        Some(delay)
+        self.last_start = elapsed.saturating_add(step.delay);
+        cause.inspect(|cause| step.hooks.iter().for_each(|hook| hook(cause, step.delay)));
+        Some(step.delay)
     }
 }
 
@@ -37,9 +50,10 @@ async fn pause(delay: Duration) {
 impl Scope {
     /// Runs `body` until it succeeds or `schedule` stops, and gives the last attempt's result.
     ///
-    /// Each attempt has a scope of its own, closed before the next begins. Only errors are retried,
-    /// never a panic or an interruption; those that are retried are logged at debug level. Dropping it
-    /// is as safe as dropping a [`Scoped`](crate::Scoped).
+    /// Each attempt has a scope of its own, closed before the next begins. Only errors are retried:
+    /// never a panic, an interruption, a refusal or a failed finalizer, and never a body that
+    /// succeeded. Retried errors are logged at debug level, and become [notes](Cause::notes) if the
+    /// retry is stopped. Dropping it is as safe as dropping a [`Scoped`](crate::Scoped).
     ///
     /// ```
     /// use scopetree::{Schedule, Scope};
@@ -69,20 +83,90 @@ impl Scope {
         F: FnOnce(Scope) -> Fut + Clone,
         Fut: Future<Output = anyhow::Result<T>>,
     {
-        self.scoped("retry", |scope: Scope| async move {
-            let mut pacer = Pacer::new(schedule);
-            loop {
-                let attempt = scope.scoped_from(scope.attempt(), body.clone());
-                let cause = match attempt.await {
-                    Ok(value) => return Ok(value),
-                    Err(cause) => cause,
-                };
-                let delay = cause.is_recoverable().then(|| pacer.next_delay(Some(&cause)));
-                let Some(delay) = delay.flatten() else { return Err(cause.into()) };
-                tracing::debug!(target: "scopetree", "retrying in {delay:?} after: {cause}");
-                pause(delay).await;
-            }
+        self.scoped_from(Origin::here("retry", Kind::Inline), |scope| {
+            scope.run_attempts(schedule, body, |cause| {
+                tracing::debug!(target: "scopetree", "an attempt failed: {cause}");
+                cause.is_recoverable()
+            })
         })
+    }
+
+    /// Forks a fiber that runs `body` again after each error or panic, until it succeeds or `schedule`
+    /// stops.
+    ///
+    /// Each run has a scope of its own, closed before the next begins, and each failure is logged as
+    /// a warning. After a run that lasted a minute the schedule [starts afresh](Schedule::reset_after).
+    /// The fiber fails with the last run's failure if the schedule stops, or if that run was refused
+    /// by a closed scope. A failed finalizer does not prevent a restart, but is kept for the result.
+    ///
+    /// ```
+    /// use scopetree::{Schedule, Scope};
+    /// use std::sync::{Arc, atomic::{AtomicU32, Ordering::Relaxed}};
+    /// use std::time::Duration;
+    ///
+    /// # #[tokio::main(flavor = "current_thread", start_paused = true)]
+    /// # async fn main() -> anyhow::Result<()> {
+    /// let (app, runs) = (Scope::root("app"), Arc::new(AtomicU32::new(0)));
+    /// let backoff = Schedule::exponential(Duration::from_millis(100)).times(10);
+    /// let worker = app.supervise("worker", backoff, async move |_scope| {
+    ///     anyhow::ensure!(runs.fetch_add(1, Relaxed) == 2, "connection lost");
+    ///     Ok("done")
+    /// });
+    /// assert_eq!(worker.join().await?, "done");
+    /// # Ok(())
+    /// # }
+    /// ```
+    #[track_caller]
+    pub fn supervise<F, Fut, T>(
+        &self,
+        name: impl Into<Name>,
+        schedule: Schedule,
+        body: F,
+    ) -> Fiber<T>
+    where
+        F: FnOnce(Scope) -> Fut + Clone + Send + 'static,
+        Fut: Future<Output = anyhow::Result<T>> + Send + 'static,
+        T: Send + 'static,
+    {
+        let period = schedule.reset_after.unwrap_or(HEALTHY_AFTER);
+        self.fork(name, move |scope: Scope| {
+            scope.clone().run_attempts(schedule.reset_after(period), body, move |cause| {
+                if cause.is_interrupted() || cause.is_only_refusals() {
+                    return false;
+                }
+                tracing::warn!(target: "scopetree", "a supervised run failed: {cause}");
+                cause.failed_finalizers().inspect(|cleanup| scope.node.record(cleanup));
+                true
+            })
+        })
+    }
+
+    async fn run_attempts<F, Fut, T>(
+        self,
+        schedule: Schedule,
+        body: F,
+        may_retry: impl Fn(&Cause) -> bool,
+    ) -> anyhow::Result<T>
+    where
+        F: FnOnce(Scope) -> Fut + Clone,
+        Fut: Future<Output = anyhow::Result<T>>,
+    {
+        let (mut pacer, has_succeeded) = (Pacer::new(schedule), &AtomicBool::new(false));
+        loop {
+            let body = body.clone();
+            let watched = |scope| body(scope).inspect_ok(|_| has_succeeded.store(true, Relaxed));
+            let attempt = self.scoped_from(self.attempt().with_role(role::TOLERATED), watched);
+            let cause = match attempt.await {
+                Ok(value) => return Ok(value),
+                Err(cause) => cause,
+            };
+            let may_retry = !has_succeeded.load(Relaxed) && may_retry(&cause);
+            let Some(delay) = may_retry.then(|| pacer.next_delay(Some(&cause))).flatten() else {
+                self.node.forget_notes();
+                return Err(cause.into());
+            };
+            pause(delay).await;
+        }
     }
 
     /// Runs `body` until it fails or `schedule` stops, and gives the last attempt's result.
@@ -99,7 +183,7 @@ impl Scope {
         F: FnOnce(Scope) -> Fut + Clone,
         Fut: Future<Output = anyhow::Result<T>>,
     {
-        self.scoped("repeat", |scope: Scope| async move {
+        self.scoped_from(Origin::here("repeat", Kind::Inline), |scope: Scope| async move {
             let mut pacer = Pacer::new(schedule);
             loop {
                 let attempt = scope.scoped_from(scope.attempt(), body.clone());

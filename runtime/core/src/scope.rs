@@ -2,8 +2,10 @@ use std::fmt;
 use std::ops::Deref;
 use std::sync::Arc;
 
-use crate::tree::{Admission, Kind, Node, Origin, Wait, context, flag};
-use crate::{CancellationToken, Name};
+use tokio::time::Instant;
+
+use crate::tree::{Admission, Kind, Node, Origin, Wait, context, flag, role};
+use crate::{CancellationToken, Name, ScopeOptions};
 
 /// A handle on a node of the tree, which owns fibers, child scopes and finalizers.
 ///
@@ -59,37 +61,35 @@ impl Drop for RootScope {
     }
 }
 
-/// How a scope reacts to failures and how it closes. Children do not inherit these.
-#[derive(Clone, Copy, Default)]
-#[must_use]
-pub struct ScopeOptions {
-    pub(crate) flags: u16,
+/// Closes a scope when it is dropped, from [`Scope::close_on_drop`]. It dereferences to the scope.
+#[derive(Debug)]
+#[must_use = "dropping the guard closes its scope"]
+pub struct CloseGuard {
+    scope: Scope,
+    is_armed: bool,
 }
 
-impl ScopeOptions {
-    /// The defaults: failures wait for the closer, and the close goes last in, first out.
-    pub const fn new() -> Self {
-        Self { flags: 0 }
-    }
-
-    /// Closes the scope as soon as one of its fibers fails or panics, joined or not, or a child scope
-    /// ends with a failure that no caller is waiting for. That failure is the scope's exit.
-    pub const fn fail_fast(self) -> Self {
-        Self { flags: self.flags | flag::FAIL_FAST }
-    }
-
-    /// Stops everything that the scope owns at the same time, and waits for all of it.
-    pub const fn parallel(self) -> Self {
-        Self { flags: self.flags | flag::PARALLEL }
+impl CloseGuard {
+    /// Gives up the guard, and leaves the scope open.
+    pub fn disarm(mut self) -> Scope {
+        self.is_armed = false;
+        self.scope.clone()
     }
 }
 
-impl fmt::Debug for ScopeOptions {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("ScopeOptions")
-            .field("fail_fast", &(self.flags & flag::FAIL_FAST != 0))
-            .field("parallel", &(self.flags & flag::PARALLEL != 0))
-            .finish()
+impl Deref for CloseGuard {
+    type Target = Scope;
+
+    fn deref(&self) -> &Scope {
+        &self.scope
+    }
+}
+
+impl Drop for CloseGuard {
+    fn drop(&mut self) {
+        if self.is_armed {
+            self.scope.request_close();
+        }
     }
 }
 
@@ -103,26 +103,25 @@ impl Scope {
     /// [`root`](Self::root) with options.
     #[track_caller]
     pub fn root_with(name: impl Into<Name>, options: ScopeOptions) -> RootScope {
-        RootScope(Self { node: Node::root(Origin::here(name, Kind::Plain).with(options)) })
+        RootScope(Self {
+            node: Node::root(Origin::here(name, Kind::Plain).with_role(options.role)),
+        })
     }
 
     /// Opens a scope that lives until it or this one is closed; dropping the handle does not close it.
     ///
     /// The child of a closing scope is born closed.
-    #[inline]
     #[track_caller]
     pub fn child(&self, name: impl Into<Name>) -> Scope {
         self.child_with(name, ScopeOptions::new())
     }
 
     /// [`child`](Self::child) with options.
-    #[inline]
     #[track_caller]
     pub fn child_with(&self, name: impl Into<Name>, options: ScopeOptions) -> Scope {
-        self.child_from(Origin::here(name, Kind::Plain).with(options))
+        self.child_from(Origin::here(name, Kind::Plain).with_role(options.role))
     }
 
-    #[inline(always)]
     pub(crate) fn child_from(&self, origin: Origin) -> Scope {
         let (Ok(node) | Err(node)) = self.node.open(origin, Admission::WhileOpen);
         Self { node }
@@ -179,11 +178,88 @@ impl Scope {
     #[track_caller]
     pub fn close_on(&self, token: CancellationToken) {
         let scope = self.clone();
-        self.fork("close_on", async move |_| {
-            token.cancelled().await;
-            scope.request_close();
-            Ok(())
-        });
+        self.fork_from(
+            Origin::here("close_on", Kind::Fiber).with_role(role::WATCHER),
+            async move |_| {
+                token.cancelled().await;
+                scope.request_close();
+                Ok(())
+            },
+        );
+    }
+
+    /// The innermost scope whose body or finalizer is running the caller.
+    ///
+    /// It is `None` in a task started with `tokio::spawn` or `spawn_blocking`.
+    pub fn current() -> Option<Scope> {
+        context::current().map(|node| Self { node })
+    }
+
+    /// Makes `value` available to [`get`](Self::get) in this scope and in everything under it.
+    ///
+    /// It replaces this scope's earlier value of that type, and hides those of its ancestors. The
+    /// scope drops it after its last finalizer; a closed scope drops it at once.
+    ///
+    /// ```
+    /// use scopetree::Scope;
+    ///
+    /// struct RequestId(u32);
+    ///
+    /// fn request_id() -> Option<u32> {
+    ///     Some(Scope::current()?.get::<RequestId>()?.0)
+    /// }
+    ///
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> anyhow::Result<()> {
+    /// let request = Scope::root("request");
+    /// request.provide(RequestId(7));
+    /// assert_eq!(request.fork("lookup", async |_| Ok(request_id())).join().await?, Some(7));
+    /// # Ok(())
+    /// # }
+    /// ```
+    pub fn provide<T: Send + Sync + 'static>(&self, value: T) {
+        self.node.provide(Arc::new(value));
+    }
+
+    /// The value of type `T` that this scope, or else its nearest ancestor, now
+    /// [provides](Self::provide).
+    pub fn get<T: Send + Sync + 'static>(&self) -> Option<Arc<T>> {
+        self.node.get()
+    }
+
+    /// When the earliest [`timeout`](Self::timeout) at or above this scope runs out.
+    ///
+    /// Timeouts outside a finalizer or an uninterruptible region cannot stop it, and so do not count.
+    ///
+    /// ```
+    /// use std::time::Duration;
+    /// use tokio::time::Instant;
+    ///
+    /// # #[tokio::main(flavor = "current_thread", start_paused = true)]
+    /// # async fn main() -> anyhow::Result<()> {
+    /// let app = scopetree::Scope::root("app");
+    /// let seen = app.timeout(Duration::from_secs(5), async |outer| {
+    ///     Ok(outer.timeout(Duration::from_secs(60), async |inner| Ok(inner.deadline())).await?)
+    /// });
+    /// assert_eq!(seen.await?, Some(Instant::now() + Duration::from_secs(5)));
+    /// # Ok(())
+    /// # }
+    /// ```
+    pub fn deadline(&self) -> Option<Instant> {
+        self.node.deadline()
+    }
+
+    /// A guard that [requests the close](Self::request_close) when it is dropped, to tie this scope
+    /// to the life of a value. The parent waits for that close, and receives its failures.
+    ///
+    /// ```
+    /// let app = scopetree::Scope::root("app");
+    /// let cache = app.child("cache");
+    /// drop(cache.close_on_drop());
+    /// assert!(cache.is_closing());
+    /// ```
+    pub fn close_on_drop(&self) -> CloseGuard {
+        CloseGuard { scope: self.clone(), is_armed: true }
     }
 }
 

@@ -1,12 +1,11 @@
 use std::fmt;
-use std::pin::{Pin, pin};
+use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
-use std::time::Duration;
 
 use pin_project_lite::pin_project;
 
-use crate::tree::{Admission, Body, Kind, Node, Origin, context, flag};
+use crate::tree::{Body, Kind, Node, Origin, open_awaited, role};
 use crate::{Cause, Name, Scope, ScopeOptions};
 
 /// Runs `body` in a new scope, and closes that scope before returning.
@@ -35,7 +34,7 @@ where
     F: FnOnce(Scope) -> Fut,
     Fut: Future<Output = anyhow::Result<T>>,
 {
-    Scoped::new(None, Origin::here(name, Kind::Inline), body)
+    Scoped::new(None, Origin::here(name, Kind::Inline).with_role(role::NAMED), body)
 }
 
 pin_project! {
@@ -43,7 +42,7 @@ pin_project! {
     ///
     /// The scope opens on the first poll. When the future resolves, the scope is closed. The result
     /// is the body's value only if nothing went wrong: not in the body, nor in a finalizer, nor in a
-    /// fiber that nobody joined. Closing the scope or an ancestor interrupts the body.
+    /// fiber that nobody joined. It has a `tracing` span under the caller's. Closing the scope or an ancestor interrupts the body.
     ///
     /// # Cancel safety
     ///
@@ -63,13 +62,20 @@ pin_project! {
     enum Phase<F, Fut, T> {
         Unopened { parent: Option<Arc<Node>>, origin: Origin, start: F },
         Open { #[pin] body: Body<F, Fut, T> },
-        Refused,
+        Refused { node: Arc<Node> },
+        Done,
     }
 }
 
 impl<F, Fut, T> Scoped<F, Fut, T> {
     fn new(parent: Option<Arc<Node>>, origin: Origin, start: F) -> Self {
         Self { phase: Phase::Unopened { parent, origin, start } }
+    }
+
+    /// Whether the result will be a success, once the body has ended and its cleanup has not.
+    pub(crate) fn verdict(&self) -> Option<bool> {
+        let Phase::Open { body } = &self.phase else { return None };
+        body.verdict()
     }
 
     /// Sets the options of the scope. It has no effect once the future has been polled.
@@ -89,33 +95,10 @@ impl<F, Fut, T> Scoped<F, Fut, T> {
     /// ```
     pub fn options(mut self, options: ScopeOptions) -> Self {
         if let Phase::Unopened { origin, .. } = &mut self.phase {
-            origin.options = options;
+            origin.role = options.role | role::NAMED;
         }
         self
     }
-}
-
-/// Opens the node for a body that the caller awaits, under `parent` or else under whatever runs the caller.
-pub(crate) fn open(parent: Option<Arc<Node>>, origin: Origin) -> Result<Arc<Node>, Cause> {
-    let location = origin.location;
-    let (parent, admission) = match (parent, context::current()) {
-        (None, None) => return Ok(Node::root(origin)),
-        (Some(parent), Some(current)) if is_protected_by(&current, &parent) => {
-            (current, Admission::UntilClosed)
-        }
-        (Some(parent), _) => (parent, Admission::WhileOpen),
-        (None, Some(current)) => (current, Admission::UntilClosed),
-    };
-    parent.open(origin, admission).map_err(|refused| refused.refusal(location))
-}
-
-/// Whether `current` is running a finalizer or an uninterruptible region of `scope`. What such code
-/// opens on `scope` must be neither refused nor interrupted by the close that waits for it.
-fn is_protected_by(current: &Arc<Node>, scope: &Arc<Node>) -> bool {
-    if current.kind.is_shielded() {
-        return current.parent.as_ref().is_some_and(|parent| Arc::ptr_eq(parent, scope));
-    }
-    Arc::ptr_eq(current, scope) && !current.has(flag::BODY)
 }
 
 impl<F, Fut, T> Future for Scoped<F, Fut, T>
@@ -129,15 +112,26 @@ where
         let mut phase = self.project().phase;
         if matches!(*phase, Phase::Unopened { .. })
             && let PhaseOwned::Unopened { parent, origin, start } =
-                phase.as_mut().project_replace(Phase::Refused)
+                phase.as_mut().project_replace(Phase::Done)
         {
-            phase.set(Phase::Open { body: Body::new(open(parent, origin)?, start) });
+            match open_awaited(parent, origin) {
+                Ok(node) => phase.set(Phase::Open { body: Body::new(node, start) }),
+                Err(node) => {
+                    // Rule 1: a loop of refusals must not keep its thread.
+                    phase.set(Phase::Refused { node });
+                    cx.waker().wake_by_ref();
+                    return Poll::Pending;
+                }
+            }
         }
-        let PhaseRef::Open { mut body } = phase.project() else {
-            panic!("a scope's future was polled after it finished");
-        };
-        let value = ready!(body.as_mut().poll(cx));
-        Poll::Ready(body.node().deliver(value))
+        match phase.project() {
+            PhaseRef::Open { mut body } => {
+                let value = ready!(body.as_mut().poll(cx));
+                Poll::Ready(body.node().deliver(value))
+            }
+            PhaseRef::Refused { node } => Poll::Ready(Err(node.refusal(node.location))),
+            _ => panic!("a scope's future was polled after it finished"),
+        }
     }
 }
 
@@ -147,33 +141,19 @@ impl<F, Fut, T> fmt::Debug for Scoped<F, Fut, T> {
     }
 }
 
-/// The failure of a [`Scope::timeout`] that ran out.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("timed out after {limit:?}")]
-pub struct TimedOut {
-    limit: Duration,
-}
-
-impl TimedOut {
-    /// The time that was allowed.
-    pub fn limit(&self) -> Duration {
-        self.limit
-    }
-}
-
 impl Scope {
     /// Runs `body` in a new child scope, on the calling task, and closes that scope before returning.
     ///
-    /// A closing scope refuses, and the body is dropped unrun, unless the caller is one of that
-    /// scope's own finalizers or uninterruptible regions. The same goes for [`timeout`](Self::timeout)
-    /// and the other combinators. See [`Scoped`] for the result and for what dropping does.
+    /// A closing scope refuses, and the body is dropped unrun, unless the caller is part of a
+    /// finalizer or an uninterruptible region that the scope is waiting for. The same goes for
+    /// [`timeout`](Self::timeout) and the other combinators. See [`Scoped`] for the result and for what dropping does.
     #[track_caller]
     pub fn scoped<F, Fut, T>(&self, name: impl Into<Name>, body: F) -> Scoped<F, Fut, T>
     where
         F: FnOnce(Scope) -> Fut,
         Fut: Future<Output = anyhow::Result<T>>,
     {
-        self.scoped_from(Origin::here(name, Kind::Inline), body)
+        self.scoped_from(Origin::here(name, Kind::Inline).with_role(role::NAMED), body)
     }
 
     pub(crate) fn scoped_from<F, Fut, T>(&self, origin: Origin, body: F) -> Scoped<F, Fut, T>
@@ -182,43 +162,5 @@ impl Scope {
         Fut: Future<Output = anyhow::Result<T>>,
     {
         Scoped::new(Some(self.node.clone()), origin, body)
-    }
-
-    /// Runs `body` in a child scope, and stops it with [`TimedOut`] if it takes longer than `limit`.
-    ///
-    /// It returns only after the body's cleanup, which the limit does not cover and which sees the
-    /// timeout as its exit. Dropping it is as safe as dropping a [`Scoped`].
-    ///
-    /// ```
-    /// use std::time::Duration;
-    ///
-    /// # #[tokio::main(flavor = "current_thread", start_paused = true)]
-    /// # async fn main() {
-    /// let app = scopetree::Scope::root("app");
-    /// let slow = app.timeout(Duration::from_secs(1), async |_| {
-    ///     tokio::time::sleep(Duration::from_secs(60)).await;
-    ///     Ok(())
-    /// });
-    /// assert!(slow.await.unwrap_err().is_timeout());
-    /// # }
-    /// ```
-    #[track_caller]
-    pub fn timeout<F, Fut, T>(
-        &self,
-        limit: Duration,
-        body: F,
-    ) -> impl Future<Output = Result<T, Cause>> + use<F, Fut, T>
-    where
-        F: FnOnce(Scope) -> Fut,
-        Fut: Future<Output = anyhow::Result<T>>,
-    {
-        self.scoped("timeout", move |scope: Scope| async move {
-            let work = pin!(body(scope.clone()));
-            tokio::time::timeout(limit, work).await.unwrap_or_else(|_| {
-                // Closing before the work is dropped keeps what it has opened in order.
-                scope.request_close();
-                Err(TimedOut { limit }.into())
-            })
-        })
     }
 }

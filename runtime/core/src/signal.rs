@@ -1,5 +1,6 @@
 use std::io;
 
+use crate::tree::{Kind, Origin, role};
 use crate::{Fiber, Scope};
 
 /// The request to stop that [`Scope::close_on_signal`] received.
@@ -44,7 +45,8 @@ impl Scope {
             (tokio::signal::windows::ctrl_c()?, tokio::signal::windows::ctrl_break()?);
 
         let scope = self.clone();
-        Ok(self.fork("close_on_signal", async move |_| {
+        let origin = Origin::here("close_on_signal", Kind::Fiber).with_role(role::WATCHER);
+        Ok(self.fork_from(origin, async move |_| {
             let signal = tokio::select! {
                 _ = interrupt.recv() => Signal::Interrupt,
                 _ = terminate.recv() => Signal::Terminate,

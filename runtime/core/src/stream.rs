@@ -66,7 +66,10 @@ impl<T> Emitter<T> {
     ///
     /// If the future is dropped before it resolves, the item is dropped and not queued.
     pub async fn emit(&self, item: T) -> Result<(), Cause> {
-        self.sender.send(item).await.map_err(|_| self.scope.node.refusal(self.location))
+        if self.sender.send(item).await.is_err() {
+            return self.scope.refuse(self.location).await;
+        }
+        Ok(())
     }
 }
 

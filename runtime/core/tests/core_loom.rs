@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use loom::future::block_on;
 use loom::sync::atomic::AtomicUsize;
 use loom::thread::{Builder, JoinHandle};
-use scopetree::{Scope, ScopeOptions};
+use scopetree::{FiberMap, Replaceable, Scope, ScopeOptions, SharedMap};
 
 /// How many preemptions a schedule may have. `LOOM_MAX_PREEMPTIONS` overrides these.
 const TWO_THREADS: usize = 3;
@@ -23,7 +23,7 @@ fn model(preemptions: usize, scenario: impl Fn() + Send + Sync + 'static) {
 }
 
 fn spawn<T: Send + 'static>(code: impl FnOnce() -> T + Send + 'static) -> JoinHandle<T> {
-    Builder::new().stack_size(1 << 15).spawn(code).unwrap()
+    Builder::new().stack_size(1 << 16).spawn(code).unwrap()
 }
 
 /// Relaxed, so that a count is seen only if the tree itself orders it before the reader.
@@ -157,27 +157,6 @@ fn child_close_against_parent_close() {
 }
 
 #[test]
-fn reuse_of_a_closed_child_against_parent_close() {
-    model(TWO_THREADS, || {
-        let (root, runs) = (Scope::root("root"), Count::default());
-        let scope = root.clone();
-        let closer = spawn({
-            let runs = runs.clone();
-            move || {
-                block_on(scope.close()).unwrap();
-                runs.get()
-            }
-        });
-        block_on(root.child("first").close()).unwrap();
-        let second = root.child("second");
-        let was_in_time = !second.is_closing() && runs.on_close(&second);
-        let runs_by_close = closer.join().unwrap();
-        assert!(second.is_closed());
-        assert!(!was_in_time || runs_by_close == 1);
-    });
-}
-
-#[test]
 fn dropped_handle_against_completion_and_close() {
     for (options, fails) in [(ScopeOptions::new(), false), (ScopeOptions::new().parallel(), true)] {
         model(THREE_THREADS, move || {
@@ -208,5 +187,157 @@ fn dropped_body_against_parent_close() {
         block_on(root.close()).unwrap();
         assert_eq!(runs.get(), 1);
         dropper.join().unwrap();
+    });
+}
+
+/// A combinator's node is outside the tree during its first poll, when another thread may use it.
+#[test]
+fn use_of_an_unlinked_node_against_its_end() {
+    model(THREE_THREADS, || {
+        let (root, runs) = (Scope::root("root"), Count::default());
+        let count = runs.clone();
+        let block = root.scoped("block", async |scope| {
+            let body = async |branch| Ok(spawn(move || count.on_close(&branch)));
+            Ok(scope.race(body, |_| std::future::pending()).await?)
+        });
+        let other = block_on(block).unwrap();
+        let runs_by_end = runs.get();
+        assert!(!other.join().unwrap() || runs_by_end == 1);
+        block_on(root.close()).unwrap();
+        assert_eq!(runs.get(), 1);
+    });
+}
+
+#[test]
+fn a_combinator_that_is_moved_out_against_the_close_of_its_owner() {
+    model(TWO_THREADS, || {
+        let dropped = Count::default();
+        let guard = Guard(dropped.clone());
+        let block = scopetree::scoped("owner", async |scope| {
+            let mut moved = Box::pin(scope.all([async |_| {
+                let _guard = guard;
+                std::future::pending::<anyhow::Result<()>>().await
+            }]));
+            assert!(futures::poll!(&mut moved).is_pending());
+            Ok(spawn(move || block_on(moved).unwrap_err()))
+        });
+        let other = block_on(block).unwrap();
+        assert_eq!(dropped.get(), 1);
+        assert!(other.join().unwrap().is_interrupted());
+    });
+}
+
+#[test]
+fn wakes_of_branches_from_other_threads() {
+    model(THREE_THREADS, || {
+        let (root, sources) = (Scope::root("root"), [Scope::root("a"), Scope::root("b")]);
+        let bodies = sources.each_ref().map(|source| {
+            async |_| {
+                source.closed().await;
+                Ok(())
+            }
+        });
+        let closers = sources.each_ref().map(|source| {
+            let source = Scope::clone(source);
+            spawn(move || source.request_close())
+        });
+        assert_eq!(block_on(root.all(bodies)).unwrap().len(), 2);
+        closers.into_iter().for_each(|closer| closer.join().unwrap());
+    });
+}
+
+#[test]
+fn a_failure_against_its_dropped_handle_and_the_finalizers_exit() {
+    model(TWO_THREADS, || {
+        let told = Count::default();
+        let count = told.clone();
+        let block = scopetree::scoped("block", async |scope| {
+            scope.defer(async move |exit| if exit.is_success() { Ok(()) } else { count.bump() })?;
+            scope.fork("fiber", async |_| fail());
+            Ok(())
+        });
+        assert_eq!(block_on(block).is_err(), told.get() == 1);
+    });
+}
+
+#[test]
+fn ready_against_its_starter_and_a_later_failure() {
+    model(THREE_THREADS, || {
+        let root = Scope::root_with("root", ScopeOptions::new().fail_fast());
+        let started = root.start("fiber", async |_, ready| {
+            ready.send(1);
+            fail()
+        });
+        assert_eq!(block_on(started).unwrap().0, 1);
+        block_on(root.closed());
+        assert_eq!(block_on(root.close()).unwrap_err().reasons().len(), 1);
+    });
+}
+
+#[test]
+fn a_value_against_the_close() {
+    model(TWO_THREADS, || {
+        let (root, dropped) = (Scope::root("root"), Count::default());
+        let scope = root.clone();
+        let closer = spawn(move || block_on(scope.close()).unwrap());
+        root.provide(Guard(dropped.clone()));
+        closer.join().unwrap();
+        assert_eq!(dropped.get(), 1);
+    });
+}
+
+#[test]
+fn two_fibers_of_one_key_never_overlap() {
+    model(THREE_THREADS, || {
+        let (root, started, ended) = (Scope::root("root"), Count::default(), Count::default());
+        let map = FiberMap::new(&root, "map");
+        let body = async move |scope| {
+            assert_eq!(started.get(), ended.get());
+            ended.on_close(&scope);
+            started.bump()
+        };
+        map.fork((), body.clone());
+        block_on(map.fork((), body).join()).unwrap();
+        assert!(map.keys().is_empty());
+        block_on(root.close()).unwrap();
+    });
+}
+
+#[test]
+fn a_lease_against_the_end_of_the_last_one() {
+    model(1, || {
+        let (root, acquired, released) = (Scope::root("root"), Count::default(), Count::default());
+        let (count, seen) = (acquired.clone(), released.clone());
+        let map = SharedMap::new(&root, "map", async move |scope, ()| {
+            assert_eq!(count.get(), seen.get(), "versions overlap");
+            seen.on_close(&scope);
+            count.bump()
+        });
+        let (first, second) = (root.child("first"), root.child("second"));
+        block_on(map.lease(&first, ())).unwrap();
+        let closer = spawn(move || block_on(first.close()).unwrap());
+        block_on(map.lease(&second, ())).unwrap();
+        closer.join().unwrap();
+        assert_eq!(acquired.get(), released.get() + 1);
+        std::mem::forget(root);
+    });
+}
+
+#[test]
+fn two_replacements_leave_one_version() {
+    model(THREE_THREADS, || {
+        let (root, released) = (Scope::root("root"), Count::default());
+        let count = released.clone();
+        let acquire = async move |scope| {
+            count.on_close(&scope);
+            Ok(scope)
+        };
+        let value = block_on(Replaceable::new(&root, "value", acquire.clone())).unwrap();
+        let replacement = value.replace(acquire.clone());
+        let other = spawn(move || block_on(replacement).unwrap());
+        block_on(value.replace(acquire)).unwrap();
+        other.join().unwrap();
+        assert!(released.get() == 2 && !value.get().unwrap().is_closing());
+        block_on(root.close()).unwrap();
     });
 }

@@ -6,7 +6,7 @@
 mod heap;
 
 use futures::FutureExt;
-use scopetree::Scope;
+use scopetree::{FiberMap, Scope, SharedMap};
 
 const BATCH: usize = 100;
 
@@ -47,18 +47,34 @@ async fn a_scope_that_sees_a_million_children_stays_flat() {
     let growth = heap::growth_during(burst).await;
     assert!(growth < 16 * 1024, "a burst left {growth} bytes behind");
 
-    // A scope keeps a closed child for reuse, and that refers back to it.
-    let nested = async {
-        for _ in 0..1000 {
-            let outer = root.child("outer");
-            outer.child("inner").close().await.unwrap();
-            outer.close().await.unwrap();
-            let body = async |scope: Scope| Ok(scope.child("inner").close().await?);
-            root.fork("outer", body).join().await.unwrap();
+    // Measured while it is still running, 100,000 items into an endless stream.
+    let (reached, items) = (tokio::sync::Notify::new(), futures::stream::iter(0..));
+    let mut endless = Box::pin(root.for_each_stream(items, 8, async |_, item| {
+        tokio::task::yield_now().await;
+        if item == 100_000 {
+            reached.notify_one();
         }
+        Ok(())
+    }));
+    let part = async {
+        tokio::select! { _ = &mut endless => unreachable!(), () = reached.notified() => {} }
     };
-    let growth = heap::growth_during(nested).await;
-    assert!(growth < 16 * 1024, "nested scopes left {growth} bytes behind");
+    let growth = heap::growth_during(part).await;
+    assert!(growth < 16 * 1024, "a stream holds {growth} bytes");
+    drop(endless);
+
+    let keys = async {
+        let fibers = FiberMap::new(&root, "fibers");
+        let resources = SharedMap::new(&root, "resources", async |_, key| Ok(key));
+        for key in 0..2000 {
+            let resources = resources.clone();
+            let user = async move |scope| Ok(resources.lease(&scope, key).await?);
+            fibers.fork(key, user).join().await.unwrap();
+        }
+        root.provide((fibers, resources));
+    };
+    let growth = heap::growth_during(keys).await;
+    assert!(growth < 16 * 1024, "past keys left {growth} bytes behind");
 
     let cause = root.close().await.unwrap_err();
     assert_eq!(cause.reasons().len() + cause.omitted(), 101_000);

@@ -2,59 +2,70 @@
 
 #![cfg(not(scopetree_loom))]
 
-use std::sync::{Arc, Mutex};
+#[path = "support/log.rs"]
+mod log;
 
-use scopetree::Scope;
+use std::future::pending;
+use std::time::Duration;
 
-#[derive(Clone, Default)]
-struct Log(Arc<Mutex<Vec<u8>>>);
+use scopetree::{Schedule, Scope, ScopeOptions, scoped};
+use tracing::{Instrument, Level, info, info_span};
 
-impl std::io::Write for Log {
-    fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
-        self.0.lock().unwrap().write(bytes)
-    }
+use crate::log::Log;
 
-    fn flush(&mut self) -> std::io::Result<()> {
-        Ok(())
-    }
+async fn boom<T>() -> anyhow::Result<T> {
+    anyhow::bail!("boom")
 }
 
-impl Log {
-    fn take(&self) -> String {
-        String::from_utf8(std::mem::take(&mut self.0.lock().unwrap())).unwrap()
-    }
+async fn hangs_after_failing(scope: Scope) -> anyhow::Result<()> {
+    scope.defer(|_| pending())?;
+    boom().await
 }
 
-#[tokio::test]
-async fn spans_follow_the_tree_and_unjoined_failures_are_logged_once_and_at_once() {
-    let log = Log::default();
-    let writer = log.clone();
-    tracing_subscriber::fmt()
-        .without_time()
-        .with_ansi(false)
-        .with_writer(move || writer.clone())
-        .init();
+async fn idle() {
+    tokio::time::sleep(Duration::from_secs(1)).await;
+}
 
-    let root = Scope::root("app");
-    let child = root.child("child");
-    let fiber = child.fork("fiber", async |scope| {
-        scope.defer(async |_| {
-            tracing::info!("in the finalizer");
+#[tokio::test(start_paused = true)]
+async fn work_runs_in_its_callers_span_and_only_a_named_block_adds_one() {
+    async fn event(scope: Scope) -> anyhow::Result<()> {
+        tokio::task::yield_now().await;
+        info!("body");
+        Ok(scope.defer(async |_| {
+            tokio::task::yield_now().await;
+            info!("finalizer");
             Ok(())
-        })?;
-        tracing::info!("in the body");
-        Ok(())
-    });
-    fiber.join().await.unwrap();
-    let spans = r#"scope{name="app"}:scope{name="child"}:scope{name="fiber"}"#;
-    assert_eq!(log.take().matches(spans).count(), 2);
+        })?)
+    }
+    let ((log, _recording), root) = (Log::record(Level::INFO), Scope::root("app"));
+    let request = async {
+        root.timeout(Duration::from_secs(1), event).await?;
+        root.race(event, |_| pending()).await?;
+        root.retry(Schedule::immediate(), event).await?;
+        root.fork("fiber", event).join().await?;
+        let child = root.child_with("child", ScopeOptions::new().parallel());
+        root.uninterruptible(event(child.clone())).await?;
+        child.close().await
+    };
+    request.instrument(info_span!("request")).await.unwrap();
+    let logged = log.take();
+    assert_eq!(logged.matches(" request: core_tracing: ").count(), 10, "{logged}");
 
-    let failing = || child.fork("failing", async |_| Err::<(), _>(anyhow::anyhow!("boom")));
+    let block = scoped("block", async |scope| Ok(scope.fork("fiber", event).join().await?));
+    block.instrument(info_span!("request")).await.unwrap();
+    assert_eq!(log.take().matches(r#" request:scope{name="block"}: "#).count(), 2);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_unjoined_failure_is_logged_once_and_at_once() {
+    let ((log, _recording), root) = (Log::record(Level::INFO), Scope::root("app"));
+    let child = root.child("child");
+    let failing = || child.fork("failing", |_| boom::<()>());
     failing().join().await.unwrap_err();
     assert_eq!(log.take(), "");
 
-    let closed = failing().scope().closed();
-    closed.await;
+    drop(failing());
+    idle().await;
     let logged = log.take();
     assert!(
         logged.starts_with("ERROR") && logged.contains("boom (in app/child/failing"),
@@ -62,7 +73,7 @@ async fn spans_follow_the_tree_and_unjoined_failures_are_logged_once_and_at_once
     );
 
     let held = failing();
-    held.scope().closed().await;
+    idle().await;
     assert!(log.take().starts_with(" WARN"));
 
     drop(held);
@@ -70,9 +81,61 @@ async fn spans_follow_the_tree_and_unjoined_failures_are_logged_once_and_at_once
     child.closed().await;
     assert_eq!(log.take(), "");
     assert_eq!(root.close().await.unwrap_err().reasons().len(), 2);
+}
 
-    // Spans hold their parents, so they must not be freed from the top of a deep tree down.
-    let root = Scope::root("deep");
-    (0..20_000).fold(root.clone(), |scope, _| scope.child("level"));
+#[tokio::test(start_paused = true)]
+async fn a_failure_is_logged_while_its_cleanup_hangs() {
+    let ((log, _recording), root) = (Log::record(Level::INFO), Scope::root("app"));
+    root.fork("unjoined", hangs_after_failing);
+    idle().await;
+    assert!(log.take().starts_with("ERROR"));
+
+    let mut awaited = Box::pin(root.scoped("awaited", hangs_after_failing));
+    assert!(futures::poll!(&mut awaited).is_pending());
+    assert!(log.take().contains("failure that waits for cleanup: boom (in app/awaited"));
+    drop(awaited);
+    assert!(log.take().starts_with("ERROR"));
+
+    let closing = root.child("closing");
+    closing.defer(|_| pending()).unwrap();
+    closing.defer(|_| boom()).unwrap();
+    closing.request_close();
+    idle().await;
+    assert!(log.take().contains("boom (in app/closing"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_failure_past_the_limit_is_logged() {
+    let ((log, _recording), root) = (Log::record(Level::WARN), Scope::root("app"));
+    root.defer(async |_| anyhow::bail!("the last finalizer")).unwrap();
+    root.fork("running", async |scope| {
+        scope.defer(async |_| anyhow::bail!("at shutdown"))?;
+        pending::<anyhow::Result<()>>().await
+    });
+    (0..64).for_each(|_| drop(root.fork("old", |_| boom::<()>())));
+    idle().await;
+    log.take();
+    assert_eq!(root.close().await.unwrap_err().omitted(), 2);
+    let logged = log.take();
+    assert!(logged.contains("at shutdown") && logged.contains("the last finalizer"), "{logged}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn what_is_not_returned_on_purpose_is_logged() {
+    let (log, _recording) = Log::record(Level::WARN);
+    let root = Scope::root_with("app", ScopeOptions::new().log_failures());
+    root.supervise("worker", Schedule::spaced(Duration::from_secs(60)), |_| boom::<()>());
+    root.fork_graceful("deaf", Duration::from_secs(1), |_, _| pending::<anyhow::Result<()>>());
+    root.fork("client", async |scope| {
+        scope.defer(async |_| anyhow::bail!("at shutdown"))?;
+        pending::<anyhow::Result<()>>().await
+    });
+    let closed = Scope::root("closed").clone();
+    root.fork("forker", async move |_| Ok(closed.fork("lost", async |_| Ok(())).is_finished()));
+    idle().await;
     root.close().await.unwrap();
+    let logged = log.take();
+    for line in ["run failed: boom", "app/deaf did not stop", "at shutdown", "a fiber never ran"] {
+        assert!(logged.contains(line), "no {line:?} in {logged}");
+    }
 }

@@ -1,26 +1,17 @@
 //! Carrying out a plan.
 //!
-//! Each wave of independent services is one parallel scope, so the ordinary close of the tree
-//! releases a wave together, and the waves in reverse.
+//! The services lie side by side in one parallel scope. Each starts once its inputs are there, and
+//! closes once its users have.
 
 use std::panic::Location;
+
+use tokio::sync::SetOnce;
 
 use super::Layer;
 use super::plan::{Plan, plan};
 use crate::services::Service;
-use crate::tree::{Kind, Origin};
-use crate::{Cause, Scope, ScopeOptions, Services};
-
-/// Closes the scope of a build that is dropped halfway.
-struct Rollback(Option<Scope>);
-
-impl Drop for Rollback {
-    fn drop(&mut self) {
-        if let Some(Scope { node }) = &self.0 {
-            node.request_close(Some(&node.interruption()));
-        }
-    }
-}
+use crate::tree::{Finalizer, Kind, Origin, role};
+use crate::{Cause, Scope, Services};
 
 pub(super) async fn run(
     layer: Layer,
@@ -29,53 +20,60 @@ pub(super) async fn run(
     location: &'static Location<'static>,
 ) -> Result<Services, Cause> {
     let plan = plan(&layer, &base).map_err(|error| scope.node.failure(error, location))?;
-    let home = scope.child_from(Origin::at("layers", Kind::Plain, location));
-    let mut rollback = Rollback(Some(home.clone()));
-    let result = start_waves(&plan, &home, &base).await;
-    rollback.0 = None;
-    let cause = match result {
-        Ok(services) if !home.is_closing() => return Ok(services),
-        Ok(_) => scope.node.refusal(location),
-        Err(cause) => cause,
-    };
-    // Left with the scope during the rollback, in case this future is dropped meanwhile.
-    if !home.is_closing() {
-        home.node.record(&cause);
-    }
-    match home.close_with(cause.clone()).await {
-        Ok(()) => Err(cause),
-        Err(cleanup) => Err(cause.and(&cleanup)),
-    }
+    let origin = Origin::at("layers", Kind::Plain, location).with_role(role::PARALLEL);
+    let built = scope.build_child(origin, |home, builder| start_all(&plan, &base, home, builder));
+    Ok(built.await?.1)
 }
 
-async fn start_waves(plan: &Plan, home: &Scope, base: &Services) -> Result<Services, Cause> {
-    let location = home.node.location;
-    let mut built: Vec<Option<Service>> = vec![None; plan.steps.len()];
-    let with = |built: &[Option<Service>], steps: &[usize]| {
-        base.extended(steps.iter().filter_map(|&step| built[step].clone()))
+async fn start_all(
+    plan: &Plan,
+    base: &Services,
+    home: Scope,
+    builder: Scope,
+) -> anyhow::Result<Services> {
+    let built: &Vec<SetOnce<Service>> = &plan.steps.iter().map(|_| SetOnce::new()).collect();
+    let with = async |steps: &[usize]| {
+        let mut services = Vec::new();
+        for &step in steps {
+            services.push(built[step].wait().await.clone());
+        }
+        base.extended(services)
     };
-    let waves = plan.steps.iter().map(|step| step.wave + 1).max().unwrap_or(0);
-    for wave in 0..waves {
-        let origin = Origin::at(format!("wave {wave}"), Kind::Plain, location);
-        let wave_scope = home.child_from(origin.with(ScopeOptions::new().parallel()));
-        let mut starts = Vec::new();
-        for (index, step) in plan.steps.iter().enumerate().filter(|(_, step)| step.wave == wave) {
-            let recipe = step.recipe.clone();
-            let origin = Origin::at(recipe.provides.name, Kind::Plain, recipe.location);
-            let (own, inputs) = (wave_scope.child_from(origin), with(&built, &step.inputs));
-            starts.push(move |_| async move {
-                match (recipe.construct)(own.clone(), inputs).await {
-                    Ok(mut service) => {
-                        service.built_by = Some(recipe.id);
-                        Ok((index, service))
-                    }
-                    Err(error) => Err(own.node.failure(error, recipe.location).into()),
-                }
-            });
-        }
-        for (index, service) in home.all_at(location, starts).await? {
-            built[index] = Some(service);
-        }
+    let mut starts = Vec::new();
+    for (index, own) in open_scopes(plan, &home)? {
+        let (step, with) = (&plan.steps[index], &with);
+        starts.push(move |_| async move {
+            let recipe = &step.recipe;
+            let service = (recipe.construct)(own.clone(), with(&step.inputs).await).await;
+            let mut service = service.map_err(|error| own.node.failure(error, recipe.location))?;
+            service.built_by = Some(recipe.id);
+            built[index].set(service).ok();
+            Ok(())
+        });
     }
-    Ok(with(&built, &plan.outputs))
+    builder.all_at(home.node.location, starts).await?;
+    Ok(with(&plan.outputs).await)
+}
+
+/// Gives each step a scope that closes only after those of its users. Inputs come before users.
+fn open_scopes(plan: &Plan, home: &Scope) -> Result<Vec<(usize, Scope)>, Cause> {
+    let mut order: Vec<_> = (0..plan.steps.len()).collect();
+    order.sort_by_key(|&index| plan.steps[index].depth);
+    let mut places: Vec<Option<Scope>> = vec![None; order.len()];
+    let mut scopes = Vec::new();
+    for index in order {
+        let (step, location) = (&plan.steps[index], plan.steps[index].recipe.location);
+        let place = home.child_from(Origin::at("service", Kind::Plain, location));
+        let own = place.child_from(Origin::at(step.recipe.provides.name, Kind::Plain, location));
+        for input in step.inputs.iter().filter_map(|&input| places[input].as_ref()) {
+            let released = place.closed();
+            input.node.defer(Finalizer::new(location, async |_| {
+                released.await;
+                Ok(())
+            }))?;
+        }
+        places[index] = Some(place);
+        scopes.push((index, own));
+    }
+    Ok(scopes)
 }

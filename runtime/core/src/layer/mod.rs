@@ -18,9 +18,9 @@ use crate::{Cause, Scope, Services};
 
 /// A recipe for one or more typed services, with what each needs and how it is released.
 ///
-/// Building a layer starts its services in dependency order, independent ones concurrently, and each
-/// once however often it is mentioned. Each gets a scope of its own, for finalizers and fibers. They
-/// are released in reverse when the scope that they were built into closes.
+/// Building a layer starts each service as soon as those that it needs are up, and once however
+/// often it is mentioned. Each gets a scope of its own, for finalizers and fibers. When the scope that
+/// they were built into closes, each is released as soon as those that need it have been.
 ///
 /// ```
 /// use scopetree::{Layer, Scope};

@@ -24,8 +24,8 @@ pub(super) struct Step {
     pub(super) recipe: Recipe,
     /// The earlier steps whose services this one is given.
     pub(super) inputs: Vec<usize>,
-    /// The length of its longest chain of inputs. Steps of one wave are independent.
-    pub(super) wave: usize,
+    /// The length of its longest chain of inputs.
+    pub(super) depth: usize,
 }
 
 pub(super) struct Plan {
@@ -78,9 +78,9 @@ impl<'a> Planner<'a> {
             inputs.extend(self.satisfy(recipe, need, &visible)?);
         }
         self.path.pop();
-        let wave = inputs.iter().map(|&input| self.steps[input].wave + 1).max().unwrap_or(0);
+        let depth = inputs.iter().map(|&input| self.steps[input].depth + 1).max().unwrap_or(0);
         self.placed.insert(recipe.id, self.steps.len());
-        self.steps.push(Step { recipe: recipe.clone(), inputs, wave });
+        self.steps.push(Step { recipe: recipe.clone(), inputs, depth });
         Ok(Some(self.steps.len() - 1))
     }
 

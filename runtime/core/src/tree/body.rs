@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use pin_project_lite::pin_project;
+use tracing::Span;
 
 use super::{Closer, Kind, Node, Observer, context, flag};
 use crate::{Cause, Scope};
@@ -44,6 +45,14 @@ fn held(node: &Option<Arc<Node>>) -> &Arc<Node> {
     node.as_ref().expect("the node is put back after each poll")
 }
 
+#[inline]
+fn run_destructors(node: &mut Option<Arc<Node>>, code: impl FnOnce()) {
+    if let Err(payload) = context::enter(node, code) {
+        let node = held(node);
+        node.record(&node.panic(payload, node.location));
+    }
+}
+
 impl<F, Fut, T> Body<F, Fut, T> {
     #[inline]
     pub(crate) fn new(node: Arc<Node>, start: F) -> Self {
@@ -59,20 +68,25 @@ impl<F, Fut, T> Body<F, Fut, T> {
     #[inline]
     fn drop_user_code(self: Pin<&mut Self>) {
         let mut this = self.project();
-        if let Err(payload) = context::enter(this.node, || this.stage.set(Stage::Done)) {
-            let node = held(this.node);
-            node.record(&node.panic(payload, node.location));
-        }
+        run_destructors(this.node, || this.stage.set(Stage::Done));
     }
 
-    #[cold]
+    /// Whether the result will be a success so far, once the body has ended and its cleanup has not.
+    pub(crate) fn verdict(&self) -> Option<bool> {
+        let Stage::Closing { rest } = &self.stage else { return None };
+        Some(rest.1.is_some() && !self.node().has(flag::FAILED))
+    }
+
     fn drop_early(mut self: Pin<&mut Self>) {
+        let span = self.node().span();
+        let _entered = span.as_deref().map(Span::enter);
         self.node().stop_observing();
-        if matches!(self.stage, Stage::Closing { .. }) {
+        if let StageRef::Closing { rest } = self.as_mut().project().stage.project() {
             // The closer hands itself to a task.
-            return;
+            let value = rest.1.take();
+            return self.node().dispose(value);
         }
-        let _already_the_driver = self.node().start_close(None);
+        self.node().start_own_close();
         self.as_mut().drop_user_code();
         let node = self.node();
         if node.end_body(flag::INTERRUPTED, None) {
@@ -91,10 +105,18 @@ where
     /// Resolves once the node is closed, with the body's value if it gave one.
     #[inline]
     pub(crate) fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<T>> {
+        let span = self.node().span();
+        let _entered = span.as_deref().map(Span::enter);
         if matches!(self.stage, Stage::Unstarted { .. } | Stage::Running { .. }) {
             let ending = ready!(self.as_mut().poll_user_code(cx));
+            if matches!(ending, Some(Err(_))) {
+                // Closing before the work is dropped keeps what it has opened in order.
+                self.node().start_own_close();
+            }
             self.as_mut().drop_user_code();
+            let is_unseen = self.as_mut().project().node.as_mut().is_some_and(Node::is_unseen);
             let (value, is_closed) = match ending {
+                Some(Ok(value)) if is_unseen => (Some(value), true),
                 Some(Ok(value)) => (self.as_mut().keep(value), self.node().end_body(0, None)),
                 Some(Err(cause)) => (None, self.node().end_body(0, Some(cause))),
                 None => (None, self.node().end_body(flag::INTERRUPTED, None)),
@@ -146,7 +168,7 @@ where
                 return Poll::Pending;
             }
             Ok(Poll::Pending) => None,
-            Ok(Poll::Ready(result)) => Some(result.map_err(|e| node.failure(e, node.location))),
+            Ok(Poll::Ready(result)) => Some(result.map_err(|e| node.returned(e, node.location))),
             Err(payload) => Some(Err(node.panic(payload, node.location))),
         })
     }
@@ -157,11 +179,7 @@ where
         if !std::mem::needs_drop::<T>() || !self.node().is_observed_by(Observer::Nobody) {
             return Some(value);
         }
-        let node = self.project().node;
-        if let Err(payload) = context::enter(node, || drop(value)) {
-            let node = held(node);
-            node.record(&node.panic(payload, node.location));
-        }
+        run_destructors(self.project().node, || drop(value));
         None
     }
 }

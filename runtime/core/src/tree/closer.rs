@@ -5,12 +5,13 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
 
 use tokio::time::Instant;
+use tracing::{Instrument, Span};
 
 use super::entries::{Entries, Entry};
-use super::rt::MutexGuard;
+use super::rt::{MutexGuard, Runtime};
 use super::state::State;
-use super::waiters::{BATCH, Wakeups};
-use super::{Finalizer, Kind, Node, context, flag, prefetch, rt, turns};
+use super::waiters::{BATCH, Effects};
+use super::{Finalizer, Kind, Node, context, flag, prefetch, role};
 use crate::Exit;
 
 /// A close yields after this many steps, so that a large tree does not starve other tasks.
@@ -24,10 +25,9 @@ pub(crate) struct Closer {
     levels_down: u32,
     /// A finalizer that has returned `Pending`.
     waiting_on: Option<Finalizer>,
-    /// A task is dropped only with its runtime, so there is nobody further to hand over to.
-    is_task: bool,
-    /// Tells this close from others that are under way.
-    id: usize,
+    /// How many runtimes have been given it as a task. A task is dropped only with its runtime.
+    runtimes_tried: u8,
+    is_first_step: bool,
 }
 
 enum Step {
@@ -35,71 +35,71 @@ enum Step {
     Descend(Arc<Node>),
     StartAll(Vec<Entry>, Exit),
     Wait,
-    /// Wait for the one fiber that has just been stopped.
-    PassTurn,
     Yield,
     LookAgain,
     Finish,
 }
 
 impl Closer {
-    #[inline]
     pub(crate) fn new(node: Arc<Node>) -> Self {
-        let id = Arc::as_ptr(&node).addr();
-        Self { node: Some(node), levels_down: 0, waiting_on: None, is_task: false, id }
+        let node = Some(node);
+        Self { node, levels_down: 0, waiting_on: None, runtimes_tried: 0, is_first_step: true }
     }
 
-    /// The node that this closer was made for, until it is closed.
-    pub(crate) fn target(&self) -> Option<&Node> {
-        self.node.as_ref()?.lineage().nth(self.levels_down as usize)
-    }
-
-    pub(super) fn spawn(mut self) {
-        self.is_task = true;
-        if let Some(node) = self.node.clone() {
-            rt::spawn(&node, async move { drop(self.await) });
+    /// Goes on with the close on a task (rule 7).
+    pub(crate) fn spawn(mut self) {
+        let Some(target) = self.upwards().last().cloned() else { return };
+        let runtime = target.runtimes().nth(self.runtimes_tried.into());
+        if runtime.is_none() && self.runtimes_tried > 0 {
+            return self.give_up();
+        }
+        self.runtimes_tried += 1;
+        let span = target.span().map_or_else(Span::current, Arc::unwrap_or_clone);
+        let task = async move { drop(self.await) }.instrument(span);
+        match runtime {
+            Some(runtime) => drop(runtime.spawn(task)),
+            None => Runtime::spawn_alone(task),
         }
     }
 
-    #[inline]
+    /// From where the work is now up to the node to close.
+    fn upwards(&self) -> impl Iterator<Item = &Arc<Node>> {
+        let ancestors = std::iter::successors(self.node.as_ref(), |node| node.parent.as_ref());
+        ancestors.take(self.levels_down as usize + 1)
+    }
+
+    #[cold]
+    fn give_up(mut self) {
+        if let Some(finalizer) = self.waiting_on.take() {
+            self.node().record_skipped(finalizer);
+        }
+        self.upwards().for_each(Node::abandon);
+        self.node = None;
+    }
+
     fn node(&self) -> &Arc<Node> {
         self.node.as_ref().expect("a close was polled after it finished")
     }
 
     /// Polls a finalizer: for the first time if `exit` is given.
-    #[inline]
     fn finalize(
         &mut self,
         mut finalizer: Finalizer,
         mut exit: Option<Exit>,
         cx: &mut Context<'_>,
     ) -> Poll<()> {
-        let is_first_poll = exit.is_some();
+        let (is_first_poll, location) = (exit.is_some(), finalizer.location());
         let mut error = None;
         let polled = context::enter(&mut self.node, || finalizer.poll(&mut exit, &mut error, cx));
-        if is_first_poll && error.is_none() && matches!(polled, Ok(Poll::Ready(()))) {
-            return Poll::Ready(());
-        }
-        self.settle(finalizer, is_first_poll, polled, error)
-    }
-
-    /// Deals with a finalizer that did anything but succeed at once.
-    fn settle(
-        &mut self,
-        mut finalizer: Finalizer,
-        is_first_poll: bool,
-        polled: std::thread::Result<Poll<()>>,
-        error: Option<anyhow::Error>,
-    ) -> Poll<()> {
-        let location = finalizer.location();
         if let Some(error) = error {
-            self.node().record(&self.node().failure(error, location));
+            self.node().record(&self.node().returned(error, location));
         }
         match polled {
             Ok(Poll::Ready(())) => {}
             Ok(Poll::Pending) => {
                 if is_first_poll {
                     self.node().lock().extra_mut().finalizing = Some((location, Instant::now()));
+                    self.announce_failures();
                 }
                 self.waiting_on = Some(finalizer);
                 return Poll::Pending;
@@ -107,7 +107,7 @@ impl Closer {
             Err(payload) => {
                 let again = context::enter(&mut self.node, || finalizer.clear()).err();
                 for payload in std::iter::once(payload).chain(again) {
-                    self.node().record(&self.node().panic(payload, location));
+                    self.node().record(&self.node().panic(payload, location).as_failed_cleanup());
                 }
             }
         }
@@ -117,26 +117,13 @@ impl Closer {
         Poll::Ready(())
     }
 
-    /// The first poll, after [`Node::start_close_taking`]. The commonest close, of a scope with one
-    /// finalizer, ends here.
-    #[inline]
-    pub(crate) fn poll_first(
-        &mut self,
-        lone: Option<Finalizer>,
-        cx: &mut Context<'_>,
-    ) -> Poll<Arc<Node>> {
-        if let Some(lone) = lone {
-            ready!(self.finalize(lone, Some(Exit(None)), cx));
-            if self.node().try_finish(0) {
-                return self.done();
-            }
+    /// The close is about to wait, for all it knows for ever (rule 6).
+    fn announce_failures(&self) {
+        let node = self.node();
+        if node.has(flag::UNANNOUNCED) {
+            node.change(0, flag::UNANNOUNCED);
+            node.failures_so_far().inspect(|cause| node.announce(cause));
         }
-        Pin::new(self).poll(cx)
-    }
-
-    #[inline]
-    fn done(&mut self) -> Poll<Arc<Node>> {
-        self.node.take().map_or(Poll::Pending, Poll::Ready)
     }
 }
 
@@ -149,16 +136,20 @@ impl Future for Closer {
             ready!(this.finalize(finalizer, None, cx));
         }
         for _ in 0..STEPS_PER_POLL {
+            let is_first_step = std::mem::take(&mut this.is_first_step);
+            if this.node().has(flag::FAILURE_BELOW) {
+                this.node().foresee_failure(is_first_step);
+            }
             match this.node().next_step(cx.waker()) {
                 Step::Finalize(finalizer, exit) => ready!(this.finalize(finalizer, Some(exit), cx)),
                 Step::Descend(child) => {
+                    this.announce_failures();
                     this.node = Some(child);
                     this.levels_down += 1;
                 }
                 Step::StartAll(round, exit) => this.node().start_all(round, &exit),
-                Step::Wait => return Poll::Pending,
-                Step::PassTurn => {
-                    turns::pass_from_closer(this.id);
+                Step::Wait => {
+                    this.announce_failures();
                     return Poll::Pending;
                 }
                 Step::Yield => break,
@@ -168,7 +159,7 @@ impl Future for Closer {
                     this.node = this.node().parent.clone();
                     this.levels_down -= 1;
                 }
-                Step::Finish => return this.done(),
+                Step::Finish => return this.node.take().map_or(Poll::Pending, Poll::Ready),
             }
         }
         cx.waker().wake_by_ref();
@@ -179,24 +170,9 @@ impl Future for Closer {
 impl Drop for Closer {
     #[inline]
     fn drop(&mut self) {
-        if let Some(node) = self.node.take() {
-            self.pass_on(node);
+        if self.node.is_some() {
+            Self { node: self.node.take(), waiting_on: self.waiting_on.take(), ..*self }.spawn();
         }
-    }
-}
-
-impl Closer {
-    #[cold]
-    fn pass_on(&mut self, node: Arc<Node>) {
-        let (levels_down, waiting_on) = (self.levels_down, self.waiting_on.take());
-        if !self.is_task {
-            return Self { node: Some(node), levels_down, waiting_on, ..*self }.spawn();
-        }
-        if let Some(finalizer) = waiting_on {
-            node.record_skipped(finalizer);
-        }
-        let upwards = std::iter::successors(Some(&node), |node| node.parent.as_ref());
-        upwards.take(levels_down as usize + 1).for_each(Node::abandon);
     }
 }
 
@@ -204,16 +180,14 @@ impl Node {
     fn next_step(&self, waker: &Waker) -> Step {
         let mut guard = self.lock();
         let state = &mut *guard;
-        if let Some(finalizer) = state.take_lone() {
-            return Step::Finalize(finalizer, self.exit_in(state));
-        }
-        if state.owns_nothing() {
-            return Step::Finish;
+        if state.entries_so_far().is_empty() {
+            let values = self.release_values(state);
+            return values.map_or(Step::Finish, |values| Step::Finalize(values, Exit(None)));
         }
         let entries = state.entries();
         if entries.awaited == 0 && entries.unvisited == 0 {
             entries.pop_closed();
-            if self.has(flag::PARALLEL) && !entries.as_slice().is_empty() {
+            if self.has_role(role::PARALLEL) && !entries.as_slice().is_empty() {
                 return Step::StartAll(entries.take_round(), self.exit_in(state));
             }
             if let Some(finalizer) = entries.pop_finalizer() {
@@ -225,21 +199,21 @@ impl Node {
                     return self.stop_child(guard, top, waker);
                 }
                 Some(_) => entries.unvisited = entries.as_slice().len() as u32,
-                None => return Step::Finish,
+                None => return Step::LookAgain,
             }
         }
-        let mut wakeups = Wakeups::default();
-        let stopped = stop_batch_of_fibers(entries, &mut wakeups);
+        let mut effects = Effects::default();
+        stop_batch_of_fibers(entries, &mut effects);
         let step = if entries.unvisited > 0 {
             Step::Yield
         } else if entries.awaited > 0 {
             state.set_driver(waker);
-            if stopped == 1 { Step::PassTurn } else { Step::Wait }
+            Step::Wait
         } else {
             Step::LookAgain
         };
         drop(guard);
-        wakeups.fire();
+        effects.run();
         step
     }
 
@@ -249,9 +223,9 @@ impl Node {
         child: Arc<Node>,
         waker: &Waker,
     ) -> Step {
-        let mut wakeups = Wakeups::default();
+        let mut effects = Effects::default();
         let exit = if child.kind == Kind::Plain { self.exit_in(&mut state) } else { Exit(None) };
-        let Some(is_driver) = child.stop_for_parent(&exit, &mut wakeups) else {
+        let Some(is_driver) = child.stop_for_parent(&exit, &mut effects) else {
             return Step::LookAgain;
         };
         state.entries().awaited = 1;
@@ -259,7 +233,7 @@ impl Node {
             state.set_driver(waker);
         }
         drop(state);
-        wakeups.fire();
+        effects.run();
         if is_driver { Step::Descend(child) } else { Step::Wait }
     }
 
@@ -267,7 +241,7 @@ impl Node {
     ///
     /// Returns whether the caller became the driver, or `None` if the node is closed already.
     #[inline]
-    fn stop_for_parent(&self, parent_exit: &Exit, wakeups: &mut Wakeups) -> Option<bool> {
+    fn stop_for_parent(&self, parent_exit: &Exit, effects: &mut Effects) -> Option<bool> {
         let mut state = self.lock();
         if self.has(flag::CLOSED) {
             return None;
@@ -275,7 +249,7 @@ impl Node {
         self.set(&mut state, flag::AWAITED, 0);
         if !self.kind.is_shielded() {
             let exit = parent_exit.cause().filter(|_| self.kind == Kind::Plain);
-            self.begin_closing(&mut state, exit, wakeups);
+            self.begin_closing(&mut state, exit, effects);
         }
         prefetch::children(&state);
         Some(self.take_over(&mut state))
@@ -285,17 +259,17 @@ impl Node {
     fn start_all(self: &Arc<Self>, round: Vec<Entry>, exit: &Exit) {
         for entry in round.into_iter().rev() {
             match entry {
-                Entry::Finalizer(finalizer) => finalizer.spawn(self, exit.clone()),
+                Entry::Finalizer(finalizer) => finalizer.spawn(self, exit),
                 Entry::Child(None) => {}
                 Entry::Child(Some(child)) => {
-                    let mut wakeups = Wakeups::default();
+                    let mut effects = Effects::default();
                     let mut state = self.lock();
-                    let Some(is_driver) = child.stop_for_parent(exit, &mut wakeups) else {
+                    let Some(is_driver) = child.stop_for_parent(exit, &mut effects) else {
                         continue;
                     };
                     state.entries().awaited += 1;
                     drop(state);
-                    wakeups.fire();
+                    effects.run();
                     if is_driver {
                         child.close_in_background();
                     }
@@ -305,8 +279,8 @@ impl Node {
     }
 }
 
-/// Goes on down a run of neighbouring fibers, stops them without waiting, and says how many.
-fn stop_batch_of_fibers(entries: &mut Entries, wakeups: &mut Wakeups) -> u32 {
+/// Goes on down a run of neighbouring fibers, and stops them without waiting.
+fn stop_batch_of_fibers(entries: &mut Entries, effects: &mut Effects) {
     prefetch::fibers(&entries.as_slice()[..entries.unvisited as usize]);
     let mut stopped = 0;
     while entries.unvisited > 0 && stopped < BATCH as u32 {
@@ -314,11 +288,10 @@ fn stop_batch_of_fibers(entries: &mut Entries, wakeups: &mut Wakeups) -> u32 {
         match &entries.as_slice()[entries.unvisited as usize] {
             Entry::Child(None) => {}
             Entry::Child(Some(child)) if child.kind == Kind::Fiber || child.has(flag::CLOSED) => {
-                stopped += u32::from(child.stop_for_parent(&Exit(None), wakeups).is_some());
+                stopped += u32::from(child.stop_for_parent(&Exit(None), effects).is_some());
             }
             _ => entries.unvisited = 0,
         }
     }
     entries.awaited += stopped;
-    stopped
 }

@@ -5,7 +5,7 @@ use std::cell::RefCell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
-use super::{Node, flag};
+use super::{Node, flag, role};
 
 #[cfg(not(scopetree_loom))]
 thread_local! {
@@ -18,17 +18,15 @@ loom::thread_local! {
     static ENTERED: RefCell<Vec<Arc<Node>>> = RefCell::new(Vec::new());
 }
 
-/// Runs user code inside the node and its span, and catches a panic.
+/// Runs user code inside the node, and catches a panic.
 ///
 /// The handle is lent to the thread-local stack and then put back, which saves two atomic
 /// operations on each poll.
 #[inline]
-pub(super) fn enter<R>(
+pub(crate) fn enter<R>(
     node: &mut Option<Arc<Node>>,
     code: impl FnOnce() -> R,
 ) -> Result<R, Box<dyn Any + Send>> {
-    let traced = node.as_ref().filter(|node| node.has(flag::TRACED));
-    let _span = traced.and_then(|node| enter_span(node));
     // This fails only while the thread is exiting, and then the handle stays where it is.
     let lend = |entered: &RefCell<Vec<_>>| node.take().map(|node| entered.borrow_mut().push(node));
     let lent = matches!(ENTERED.try_with(lend), Ok(Some(())));
@@ -39,23 +37,45 @@ pub(super) fn enter<R>(
     result
 }
 
-#[cold]
-fn enter_span(node: &Node) -> Option<Box<tracing::span::EnteredSpan>> {
-    Some(Box::new(node.span()?.entered()))
+#[inline]
+fn with_entered<R: Default>(read: impl FnOnce(&[Arc<Node>]) -> R) -> R {
+    ENTERED.try_with(|entered| read(&entered.borrow())).unwrap_or_default()
 }
 
 /// The innermost node whose body or finalizer is running the caller.
 pub(crate) fn current() -> Option<Arc<Node>> {
-    ENTERED.try_with(|entered| entered.borrow().last().cloned()).ok().flatten()
+    with_entered(|entered| entered.last().cloned())
+}
+
+#[inline]
+pub(super) fn is_current(node: &Node) -> bool {
+    with_entered(|entered| entered.last().is_some_and(|current| std::ptr::eq(&**current, node)))
+}
+
+/// Whether any of the nodes that are running the caller passes the test.
+#[inline]
+pub(super) fn any(test: impl Fn(&Node) -> bool) -> bool {
+    with_entered(|entered| entered.iter().any(|node| test(node)))
+}
+
+/// Whether the caller is part of a finalizer or a region.
+pub(crate) fn is_protected() -> bool {
+    any(|node| node.has_role(role::PROTECTED) || !node.has(flag::BODY))
 }
 
 /// Whether the caller is run by `scope` or by something below it.
 #[inline]
 pub(crate) fn is_inside(scope: &Node) -> bool {
-    let is_in = |entered: &RefCell<Vec<Arc<Node>>>| {
-        entered.borrow().iter().any(|node| is_at_or_below(node, scope))
-    };
-    ENTERED.try_with(is_in).unwrap_or(false)
+    any(|node| is_at_or_below(node, scope))
+}
+
+/// Puts the caller's own node into the tree, if it is not there yet (invariant 7).
+#[inline]
+pub(super) fn link_current() {
+    let unlinked = with_entered(|all| all.last().filter(|node| node.has(flag::UNLINKED)).cloned());
+    if let Some(node) = unlinked {
+        node.link(None);
+    }
 }
 
 /// Climbs from both nodes, so that the answer is quick for near relatives at any depth.

@@ -69,11 +69,6 @@ impl Entries {
         self.slots.push(Entry::Finalizer(finalizer));
     }
 
-    /// Oldest first.
-    pub(super) fn children(&self) -> impl DoubleEndedIterator<Item = &Arc<Node>> {
-        self.slots.iter().filter_map(Entry::child)
-    }
-
     pub(super) fn take_all(&mut self) -> Vec<Entry> {
         mem::take(self).slots.into_vec()
     }
@@ -126,7 +121,7 @@ impl Entries {
         let Entry::Child(slot) = self.slots.get_mut(index)? else { return None };
         let removed = slot.take_if(|held| std::ptr::eq(&**held, child))?;
         if is_top {
-            self.pop_gap();
+            self.slots.pop();
         } else {
             self.gaps += 1;
         }
@@ -143,16 +138,10 @@ impl Entries {
     #[inline]
     fn trim(&mut self) {
         while self.slots.last().is_some_and(Entry::is_gap) {
-            self.pop_gap();
+            self.slots.pop();
             self.gaps -= 1;
         }
         self.unvisited = self.unvisited.min(self.slots.len() as u32);
-    }
-
-    #[inline]
-    fn pop_gap(&mut self) {
-        // A gap owns nothing, and this skips the call that would find that out.
-        mem::forget(self.slots.pop());
     }
 
     #[cold]

@@ -7,9 +7,7 @@ use std::task::{Context, Poll, ready};
 
 use pin_project_lite::pin_project;
 
-use super::rt::MutexGuard;
-use super::state::State;
-use super::{Admission, Kind, Node, Origin, Task, flag, rt};
+use super::{Admission, Closer, Kind, Node, Origin, flag};
 use crate::{Cause, Exit};
 
 pub(crate) struct Finalizer(Pin<Box<dyn Finalize>>);
@@ -73,7 +71,6 @@ where
 }
 
 impl Finalizer {
-    #[inline]
     pub(crate) fn new<F, Fut>(location: &'static Location<'static>, start: F) -> Self
     where
         F: FnOnce(Exit) -> Fut + Send + 'static,
@@ -86,7 +83,6 @@ impl Finalizer {
         self.0.location()
     }
 
-    #[inline]
     pub(super) fn poll(
         &mut self,
         exit: &mut Option<Exit>,
@@ -101,52 +97,39 @@ impl Finalizer {
     }
 
     /// Runs on a task, owned by `scope` or else by its nearest ancestor that is not closed.
-    pub(super) fn spawn(mut self, scope: &Arc<Node>, exit: Exit) {
-        let location = self.location();
-        let origin = || Origin::at("finalizer", Kind::Finalizer, location);
+    pub(super) fn spawn(self, scope: &Arc<Node>, exit: &Exit) {
+        let origin = || Origin::at("finalizer", Kind::Finalizer, self.location());
         let owner = std::iter::successors(Some(scope), |node| node.parent.as_ref())
             .filter(|node| !node.has(flag::CLOSED))
-            .find_map(|node| node.open(origin(), Admission::UntilClosed).ok());
+            .find_map(|node| {
+                node.open(origin().with_flags(flag::DRIVEN), Admission::UntilClosed).ok()
+            });
         let node = owner.unwrap_or_else(|| Node::root(origin()));
-        let mut exit = Some(exit);
-        let body = move |_| {
-            std::future::poll_fn(move |cx| {
-                let mut error = None;
-                self.poll(&mut exit, &mut error, cx).map(|()| error.map_or(Ok(()), Err))
-            })
-        };
-        rt::spawn(scope, Task::new(node, body));
+        let home = scope.home();
+        let mut state = node.lock();
+        state.owned_mut().home = home;
+        state.entries().push_finalizer(self);
+        drop(state);
+        let _already_the_driver = node.start_close(exit.cause());
+        Closer::new(node).spawn();
     }
 }
 
 impl Node {
     /// Adds a finalizer. It runs in any case; the error says that the node was already closing.
-    #[inline]
     pub(crate) fn defer(self: &Arc<Self>, finalizer: Finalizer) -> Result<(), Cause> {
-        let mut state = self.lock();
-        if self.has(flag::CLOSING) {
-            return Err(self.defer_late(state, finalizer));
-        }
-        self.set(&mut state, flag::USED, 0);
-        state.push_finalizer(finalizer);
-        Ok(())
-    }
-
-    #[cold]
-    fn defer_late(
-        self: &Arc<Self>,
-        mut state: MutexGuard<'_, State>,
-        finalizer: Finalizer,
-    ) -> Cause {
+        self.prepare_to_own();
         let location = finalizer.location();
-        if self.has(flag::CLOSED) {
-            drop(state);
-            finalizer.spawn(self, self.exit());
-        } else {
+        let mut state = self.lock();
+        let flags = self.flags();
+        if flags & flag::CLOSED == 0 {
             self.set(&mut state, flag::USED, 0);
-            state.push_finalizer(finalizer);
+            state.entries().push_finalizer(finalizer);
             drop(state);
+        } else {
+            drop(state);
+            finalizer.spawn(self, &self.exit());
         }
-        self.refusal(location)
+        if flags & flag::CLOSING == 0 { Ok(()) } else { Err(self.refusal(location)) }
     }
 }

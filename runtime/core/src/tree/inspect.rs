@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use tokio::time::Instant;
 
-use super::{Kind, Node, flag};
+use super::moment::Moment;
+use super::{Kind, Node, context, flag, role};
 use crate::{NodeKind, NodeState};
 
 /// A node, or the finalizer that it is running.
@@ -23,11 +24,14 @@ pub(crate) struct Seen {
 impl Node {
     /// Visits the subtree, parents first and older siblings first.
     pub(crate) fn walk(self: &Arc<Self>, mut visit: impl FnMut(Seen)) {
+        context::link_current();
         let mut pending = vec![(self.clone(), 0)];
         while let Some((node, depth)) = pending.pop() {
             let state = node.lock();
             let flags = node.flags();
+            let is_finalizer = node.kind == Kind::Finalizer;
             let finalizing = state.extra().and_then(|extra| extra.finalizing);
+            let since = state.born.map_or_else(Instant::now, Moment::instant);
             pending.extend(state.children().rev().map(|child| (child.clone(), depth + 1)));
             drop(state);
             if depth > 0 && flags & flag::CLOSED != 0 {
@@ -37,18 +41,13 @@ impl Node {
                 node: node.clone(),
                 is_inline_finalizer: false,
                 depth,
-                kind: match node.kind {
-                    Kind::Plain | Kind::Inline => NodeKind::Scope,
-                    Kind::Fiber => NodeKind::Fiber,
-                    Kind::Region => NodeKind::Uninterruptible,
-                    Kind::Finalizer => NodeKind::Finalizer,
-                },
-                state: state_of(flags),
-                is_running_code: flags & flag::BODY != 0,
-                since: node.born.instant(),
+                kind: node.kind.into(),
+                state: if is_finalizer { NodeState::Open } else { state_of(flags) },
+                is_running_code: flags & flag::BODY != 0 || is_finalizer,
+                since,
                 location: node.location,
             });
-            if let Some((location, since)) = finalizing {
+            if let Some((location, since)) = finalizing.filter(|_| !is_finalizer) {
                 visit(Seen {
                     node,
                     is_inline_finalizer: true,
@@ -63,12 +62,34 @@ impl Node {
         }
     }
 
+    /// The children that are doing work which can end by itself, other than the caller's own.
+    pub(crate) fn working_children(&self) -> Vec<Arc<Self>> {
+        let is_working = |child: &&Arc<Self>| {
+            child.kind != Kind::Plain
+                && !child.has(flag::CLOSED)
+                && !child.has_role(role::WATCHER)
+                && !context::is_inside(child)
+        };
+        self.lock().children().filter(is_working).cloned().collect()
+    }
+
     pub(crate) fn state(&self) -> NodeState {
         state_of(self.flags())
     }
 }
 
-fn state_of(flags: u16) -> NodeState {
+impl From<Kind> for NodeKind {
+    fn from(kind: Kind) -> Self {
+        match kind {
+            Kind::Plain | Kind::Inline => Self::Scope,
+            Kind::Fiber => Self::Fiber,
+            Kind::Region => Self::Uninterruptible,
+            Kind::Finalizer => Self::Finalizer,
+        }
+    }
+}
+
+fn state_of(flags: u32) -> NodeState {
     if flags & flag::CLOSED != 0 {
         NodeState::Closed
     } else if flags & flag::CLOSING != 0 {

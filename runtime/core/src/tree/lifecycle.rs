@@ -6,8 +6,8 @@ use std::task::Waker;
 use super::entries::Entry;
 use super::rt::MutexGuard;
 use super::state::State;
-use super::waiters::Wakeups;
-use super::{Closer, Finalizer, Kind, Node, Observer, flag, turns};
+use super::waiters::Effects;
+use super::{Closer, Finalizer, Kind, Node, Observer, flag};
 use crate::Cause;
 
 impl Node {
@@ -17,20 +17,23 @@ impl Node {
         &self,
         state: &mut State,
         exit: Option<&Cause>,
-        wakeups: &mut Wakeups,
+        effects: &mut Effects,
     ) {
         if self.has(flag::CLOSING) {
             return;
         }
+        if self.has(flag::GRACEFUL) {
+            self.set(state, flag::STOPPING, 0);
+            return state.wake_waiters(effects);
+        }
         self.set(state, flag::CLOSING, 0);
-        wakeups.add(state.driver.take());
+        effects.wake(state.driver.take());
         if let Some(exit) = exit {
             state.extra_mut().exit = Some(exit.clone());
         }
-        if state.has_extra() {
-            let extra = state.extra_mut();
-            wakeups.tokens.extend(extra.token.take());
-            extra.waiters.wake_all(wakeups);
+        if !state.is_bare() {
+            effects.tokens.push(state.take_tokens());
+            state.wake_waiters(effects);
         }
     }
 
@@ -45,31 +48,24 @@ impl Node {
     /// Starts the close. If this returns true, the caller is the driver and must run it.
     #[must_use]
     pub(crate) fn start_close(&self, exit: Option<&Cause>) -> bool {
-        let mut wakeups = Wakeups::default();
+        let mut effects = Effects::default();
         let mut state = self.lock();
-        self.begin_closing(&mut state, exit, &mut wakeups);
+        self.begin_closing(&mut state, exit, &mut effects);
         let is_driver = self.take_over(&mut state);
         drop(state);
-        wakeups.fire();
+        effects.run();
         is_driver
     }
 
-    /// Like `start_close`, but also takes a lone finalizer out if that needs no second lock.
-    #[inline]
-    #[must_use]
-    pub(crate) fn start_close_taking(
-        &self,
-        exit: Option<&Cause>,
-        lone: &mut Option<Finalizer>,
-    ) -> bool {
+    /// Starts the close from the body's own driver, which needs no waking and allows no grace.
+    pub(super) fn start_own_close(&self) {
+        let mut effects = Effects::default();
         let mut state = self.lock();
-        if exit.is_some() || state.has_extra() || self.has(flag::CLOSING | flag::DRIVEN) {
-            drop(state);
-            return self.start_close(exit);
-        }
-        self.set(&mut state, flag::CLOSING | flag::DRIVEN, 0);
-        *lone = state.take_lone();
-        true
+        let _own_waker = state.driver.take();
+        self.set(&mut state, 0, flag::GRACEFUL);
+        self.begin_closing(&mut state, None, &mut effects);
+        drop(state);
+        effects.run();
     }
 
     /// Starts the close and leaves it to run in the background.
@@ -80,57 +76,62 @@ impl Node {
     }
 
     /// The caller must be the driver.
-    pub(super) fn close_in_background(self: &Arc<Self>) {
+    pub(crate) fn close_in_background(self: &Arc<Self>) {
         if !self.try_finish(0) {
             Closer::new(self.clone()).spawn();
         }
     }
 
     /// Stores the waker that interrupts the body. Returns false if it is interrupted already.
-    pub(super) fn park(&self, waker: &Waker) -> bool {
-        let mut state = self.lock();
-        if self.has(flag::CLOSING) {
-            return false;
+    #[inline]
+    pub(super) fn park(self: &Arc<Self>, waker: &Waker) -> bool {
+        if self.has(flag::UNLINKED) {
+            self.link(Some(waker));
+        } else {
+            let mut state = self.lock();
+            state.set_driver(waker);
+            if self.kind != Kind::Inline {
+                self.set(&mut state, flag::PARKED, 0);
+            }
         }
-        state.set_driver(waker);
-        if self.kind != Kind::Inline {
-            self.set(&mut state, flag::PARKED, 0);
-        }
-        true
+        !self.has(flag::CLOSING)
     }
 
     /// Records that the body is gone. Returns true if that left nothing to do, and the node closed.
     ///
     /// `ending` is `INTERRUPTED` or nothing.
     #[inline]
-    pub(super) fn end_body(&self, ending: u16, failure: Option<Cause>) -> bool {
+    pub(super) fn end_body(self: &Arc<Self>, ending: u32, failure: Option<Cause>) -> bool {
+        if self.has(flag::UNLINKED) {
+            self.link(None);
+        }
         if failure.is_none() && !self.has(flag::USED) && self.try_finish(ending) {
             return true;
         }
         self.end_body_in_steps(ending, failure)
     }
 
-    fn end_body_in_steps(&self, ending: u16, failure: Option<Cause>) -> bool {
-        let mut wakeups = Wakeups::default();
+    fn end_body_in_steps(self: &Arc<Self>, ending: u32, failure: Option<Cause>) -> bool {
+        let mut effects = Effects::default();
         let mut state = self.lock();
         let _own_waker = state.driver.take();
-        self.begin_closing(&mut state, None, &mut wakeups);
-        self.set(&mut state, ending, flag::BODY);
-        let mut _replaced = None;
+        self.set(&mut state, ending, flag::BODY | flag::GRACEFUL);
+        self.begin_closing(&mut state, None, &mut effects);
         if let Some(failure) = failure {
+            self.set(&mut state, flag::FAILED | flag::UNANNOUNCED, 0);
             let extra = state.extra_mut();
-            _replaced = extra.exit.replace(failure.clone());
+            effects.discarded.extend(extra.exit.replace(failure.clone()));
             extra.outcome = Some(failure);
         }
         let is_empty = state.owns_nothing();
         drop(state);
-        wakeups.fire();
+        effects.run();
         is_empty && self.try_finish(0)
     }
 
     /// Gives up driving a node whose body was dropped from outside, and sees that it still closes.
     pub(super) fn hand_over(self: &Arc<Self>) {
-        self.set(&mut self.lock(), 0, flag::DRIVEN);
+        self.change(0, flag::DRIVEN);
         // A parent that is dropping its body has not begun on its entries. Leaving this node to it
         // keeps the order last in, first out.
         let unwinding = flag::BODY | flag::CLOSING;
@@ -145,15 +146,14 @@ impl Node {
 
     /// Closes the node, unless it has entries (invariants 1 and 6). The caller must be the driver.
     #[inline]
-    pub(super) fn try_finish(&self, ending: u16) -> bool {
+    pub(super) fn try_finish(self: &Arc<Self>, ending: u32) -> bool {
         let closed = ending | flag::CLOSING | flag::CLOSED;
         let is_left_to_handle = || self.flags() & (flag::HELD | flag::AWAITED) == flag::HELD;
         if is_left_to_handle() {
             let mut state = self.lock();
-            if is_left_to_handle() && !state.has_extra() && state.owns_nothing() {
+            if is_left_to_handle() && state.extra().is_none() && state.owns_nothing() {
                 self.set(&mut state, closed, flag::BODY);
-                let _own_waker = state.driver.take();
-                let _spare = self.take_spare(&mut state);
+                let _after_the_lock = (state.driver.take(), state.span.take(), state.take_tokens());
                 drop(state);
                 return true;
             }
@@ -163,87 +163,83 @@ impl Node {
         if !state.owns_nothing() {
             return false;
         }
-        let _own_waker = state.driver.take();
-        let _spare = self.take_spare(&mut state);
-        if state.has_extra() {
-            self.finish_with_extra(closed, state, parent_state);
-            return true;
+        if state.extra().is_some() {
+            return self.finish_with_extra(ending, state, parent_state);
         }
         self.set(&mut state, closed, flag::BODY | flag::HELD);
-        let is_blank = state.is_blank();
+        let after_the_locks = (state.driver.take(), state.span.take(), state.take_tokens());
         drop(state);
-        let closer = parent_state.as_mut().and_then(|siblings| self.leave(siblings, is_blank));
+        let closer = parent_state.as_mut().and_then(|siblings| self.leave(siblings));
         drop(parent_state);
+        drop(after_the_locks);
         if let Some(closer) = closer {
             closer.wake();
-            if self.kind == Kind::Fiber {
-                turns::pass_from_fiber();
-            }
         }
         true
     }
 
     /// Leaves the parent's entries. Returns its closer if this was the last child awaited.
     #[inline]
-    fn leave(&self, parent_state: &mut State, is_blank: bool) -> Option<Waker> {
+    fn leave(&self, parent_state: &mut State) -> Option<Waker> {
+        let siblings = parent_state.entries();
         // The caller has a handle too, so this is not the node's last.
-        let entry = parent_state.entries().remove(self)?;
+        siblings.remove(self)?;
         if !self.has(flag::AWAITED) {
-            if is_blank && let Some(parent) = &self.parent {
-                parent.keep_spare(parent_state, entry);
-            }
             return None;
         }
-        let siblings = parent_state.entries();
         siblings.awaited -= 1;
         if siblings.awaited == 0 { parent_state.driver.take() } else { None }
     }
 
-    /// The rest of `try_finish` for a node that may have failures, waiters, a token or a span.
+    /// The rest of `try_finish` for a node that may have failures or waiters.
     #[inline(never)]
     fn finish_with_extra(
-        &self,
-        mut closed: u16,
+        self: &Arc<Self>,
+        ending: u32,
         mut state: MutexGuard<'_, State>,
         mut parent_state: Option<MutexGuard<'_, State>>,
-    ) {
-        let mut wakeups = Wakeups::default();
-        let mut parent_to_close = None;
+    ) -> bool {
+        let mut effects = Effects::default();
         let extra = state.extra_mut();
-        wakeups.tokens.extend(extra.token.take());
-        extra.waiters.wake_all(&mut wakeups);
-        let span = extra.span.take();
-        if let Some(outcome) = extra.failures.after(extra.outcome.as_ref()) {
-            closed |= flag::FAILED;
-            extra.reported = outcome.faults();
-            extra.outcome = Some(outcome);
+        let failures = extra.failures.take();
+        if !failures.is_empty() {
+            let mut all = failures.after(extra.outcome.as_ref());
+            effects.omitted = all.take_unlogged();
+            effects.discarded.extend(std::mem::replace(&mut extra.outcome, all.finish()));
         }
-        if let (Some(faults), Some(parent), Some(parent_state)) =
-            (&extra.reported, &self.parent, &mut parent_state)
+        let counted = extra.outcome.as_ref().and_then(|outcome| self.counted(outcome));
+        let failed = if extra.outcome.is_some() { flag::FAILED } else { 0 };
+        self.set(&mut state, failed | ending, 0);
+        if let (Some(faults), Some(parent)) = (&counted, &self.parent)
+            && self.trips(parent)
         {
-            parent_state.extra_mut().failures.record(faults);
-            if self.trips(parent) {
-                parent.set(parent_state, flag::TRIPPED, 0);
-                parent.begin_closing(parent_state, Some(faults), &mut wakeups);
-                parent_to_close = parent.take_over(parent_state).then_some(parent);
-            } else if !self.has(flag::AWAITED) {
-                closed |= flag::CLAIMABLE;
+            // The parent must be closing before anybody sees that this node has closed.
+            drop((state, parent_state));
+            effects.run();
+            self.announce(faults);
+            return self.try_finish(ending);
+        }
+        if let Some(parent_state) = &mut parent_state {
+            self.hand_to_parent(state.extra_mut(), parent_state, &mut effects);
+        }
+        self.set(&mut state, flag::CLOSING | flag::CLOSED, flag::BODY | flag::HELD);
+        effects.tokens.push(state.take_tokens());
+        state.wake_waiters(&mut effects);
+        let after_the_locks = (state.driver.take(), state.span.take());
+        drop(state);
+        effects.wake(parent_state.as_mut().and_then(|siblings| self.leave(siblings)));
+        drop(parent_state);
+        if let Some(faults) = counted {
+            if !self.is_observed_by(Observer::Waiting) {
+                self.log(&faults);
+            }
+            if let Some(parent) = self.parent.as_ref().filter(|_| !self.returns_to_caller()) {
+                parent.mark_failure();
             }
         }
-        self.set(&mut state, closed, flag::BODY | flag::HELD);
-        drop(state);
-        wakeups.add(parent_state.as_mut().and_then(|siblings| self.leave(siblings, false)));
-        drop(parent_state);
-
-        let is_heard = self.is_observed_by(Observer::Waiting) || self.has(flag::AWAITED);
-        if closed & flag::FAILED != 0 && !is_heard {
-            self.log_unheard();
-        }
-        drop(span);
-        wakeups.fire();
-        if let Some(parent) = parent_to_close {
-            Closer::new(parent.clone()).spawn();
-        }
+        drop(after_the_locks);
+        effects.run();
+        true
     }
 
     /// The fiber's handle is gone, so it must not be left to remove the node (invariant 1).
@@ -262,12 +258,6 @@ impl Node {
         }
     }
 
-    /// Whether this node's failure closes `parent`. One that is returned to a caller does not.
-    fn trips(&self, parent: &Node) -> bool {
-        parent.flags() & (flag::FAIL_FAST | flag::CLOSING) == flag::FAIL_FAST
-            && (self.kind == Kind::Fiber || !self.is_observed_by(Observer::Waiting))
-    }
-
     /// Closes a subtree without running its finalizers, because there is no runtime to run them on.
     ///
     /// This frees the nodes, and lets waiters on other runtimes go with an error that says so.
@@ -278,7 +268,10 @@ impl Node {
             if node.try_finish(0) {
                 continue;
             }
-            let entries = node.lock().entries().take_all();
+            let mut state = node.lock();
+            let (entries, values) = (state.entries().take_all(), node.release_values(&mut state));
+            drop(state);
+            node.dispose(values);
             pending.push(node.clone());
             for entry in entries {
                 match entry {
@@ -294,6 +287,7 @@ impl Node {
 
     pub(super) fn record_skipped(&self, finalizer: Finalizer) {
         let error = anyhow::anyhow!("the runtime shut down before a finalizer could finish");
-        self.record(&self.failure(error, finalizer.location()));
+        self.record(&self.failure(error, finalizer.location()).as_failed_cleanup());
+        self.dispose(finalizer);
     }
 }

@@ -1,13 +1,14 @@
-//! Waiting for a node to start closing, or to be closed.
+//! Waiting for a node to get a flag, and waking those who do.
 
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
 use smallvec::SmallVec;
-use tokio_util::sync::CancellationToken;
 
 use super::Node;
+use super::state::Tokens;
+use crate::{Cause, Reason};
 
 /// The wakers of a node's observers. A slot belongs to one `Wait` until that is dropped.
 #[derive(Default)]
@@ -24,8 +25,8 @@ impl Waiters {
         })
     }
 
-    pub(super) fn wake_all(&mut self, wakeups: &mut Wakeups) {
-        self.slots.iter_mut().for_each(|slot| wakeups.add(slot.take()));
+    pub(super) fn wake_all(&mut self, effects: &mut Effects) {
+        self.slots.iter_mut().for_each(|slot| effects.wake(slot.take()));
     }
 }
 
@@ -33,24 +34,29 @@ impl Waiters {
 /// a worker's local queue, and need no allocation.
 pub(super) const BATCH: usize = 64;
 
-/// Wakeups that are gathered under a lock and fired after it is released (invariant 4).
+/// What is decided under a lock, and must be done after it is released (invariant 4).
 #[derive(Default)]
-pub(super) struct Wakeups {
+pub(super) struct Effects {
     wakers: SmallVec<[Waker; BATCH]>,
-    pub(super) tokens: Vec<CancellationToken>,
+    pub(super) tokens: SmallVec<[Tokens; 1]>,
+    /// Failures for which there is no room, and which must be logged instead (rule 6).
+    pub(super) omitted: Vec<Reason>,
+    /// Their errors' destructors are user code.
+    pub(super) discarded: Vec<Cause>,
 }
 
-impl Wakeups {
+impl Effects {
     #[inline]
-    pub(super) fn add(&mut self, waker: Option<Waker>) {
+    pub(super) fn wake(&mut self, waker: Option<Waker>) {
         if let Some(waker) = waker {
             self.wakers.push(waker);
         }
     }
 
     #[inline]
-    pub(super) fn fire(&mut self) {
-        self.tokens.iter().for_each(CancellationToken::cancel);
+    pub(super) fn run(&mut self) {
+        self.omitted.iter().for_each(Reason::log_omitted);
+        self.tokens.clear();
         self.wakers.drain(..).for_each(Waker::wake);
     }
 }
@@ -58,12 +64,12 @@ impl Wakeups {
 /// Resolves once the node has a flag. It only observes.
 pub(crate) struct Wait {
     pub(crate) node: Arc<Node>,
-    flag: u16,
+    flag: u32,
     slot: Option<usize>,
 }
 
 impl Wait {
-    pub(crate) fn new(node: Arc<Node>, flag: u16) -> Self {
+    pub(crate) fn new(node: Arc<Node>, flag: u32) -> Self {
         Self { node, flag, slot: None }
     }
 }

@@ -67,13 +67,6 @@ async fn catching_one_type_leaves_another_beside_it() {
 
 #[tokio::test]
 async fn a_panic_is_caught_wherever_user_code_runs() {
-    struct PanicsOnDrop;
-    impl Drop for PanicsOnDrop {
-        fn drop(&mut self) {
-            die::<()>("drop").ok();
-        }
-    }
-
     let (t, root) = setup();
     root.fork("closure", |_| std::future::ready(die::<()>("closure")));
     root.fork("value", async |_| Ok(PanicsOnDrop));
@@ -90,4 +83,39 @@ async fn a_panic_is_caught_wherever_user_code_runs() {
         "[Die(closure),Die(drop),Die(a value that is not text),Die(finalizer),Die(drop)]"
     );
     t.expect("");
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_sources_of_a_cause_lead_to_its_error() {
+    let (_, root) = setup();
+    let inner = async |s: scopetree::Scope| Ok(s.timeout(ms(5), async |_| fail::<()>("e")).await?);
+    let error = anyhow::Error::from(root.scoped("outer", inner).await.unwrap_err()).context("top");
+    assert_eq!(error.chain().find_map(|link| link.downcast_ref()), Some(&Oops("e")));
+    assert_eq!(Cause::new(error).summary(), "top: e");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_panic_in_a_destructor_hides_no_other_failure() {
+    let (t, root) = setup();
+    let holds_one = async |_| {
+        let _held = PanicsOnDrop;
+        park().await
+    };
+    t.result("timeout", root.timeout(ms(0), holds_one).await);
+    t.expect("timeout=[Fail(timed out after 0ns),Die(drop)]");
+
+    let value = async |scope: scopetree::Scope| {
+        scope.defer(async |_| fail("e"))?;
+        Ok(PanicsOnDrop)
+    };
+    t.result("block", root.scoped("block", value).await.map(drop));
+    t.result(
+        "both",
+        root.both(async |_| Ok(PanicsOnDrop), async |_| fail::<()>("e")).await.map(drop),
+    );
+    t.result(
+        "each",
+        root.for_each([None, Some(PanicsOnDrop)], 1, async |_, _| fail::<()>("e")).await,
+    );
+    t.expect("block=[Fail(e),Die(drop)] → both=[Fail(e),Die(drop)] → each=[Fail(e),Die(drop)]");
 }

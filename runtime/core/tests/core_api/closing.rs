@@ -159,3 +159,54 @@ async fn a_long_run_of_fibers_is_stopped_before_any_is_waited_for() {
     }
     root.close_within(ms(1)).await.unwrap();
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_close_that_is_polled_once_and_kept_holds_nobody_up() {
+    let (t, root) = setup();
+    t.slow(&root, "a", 10);
+    t.fork(&root, "b", 10);
+    settle().await;
+    let mut kept = root.close();
+    assert!(futures::poll!(&mut kept).is_pending());
+    t.result("other", root.close().await);
+    t.result("kept", kept.await);
+    t.expect("b.start → b.end@10 → a.start@10 → a.end@20 → other=Ok()@20 → kept=Ok()@20");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_timeout_that_is_moved_out_of_its_fiber_does_not_outlive_it() {
+    let (t, root) = setup();
+    let (sender, moved) = tokio::sync::oneshot::channel();
+    let fiber = root.fork("owner", async |scope| {
+        let mut timeout = Box::pin(scope.timeout(ms(1000), |_| park()));
+        assert!(futures::poll!(&mut timeout).is_pending());
+        sender.send(timeout).ok();
+        Ok(())
+    });
+    let timeout = moved.await.unwrap();
+    settle().await;
+    assert!(!fiber.is_finished());
+    t.result("timeout", timeout.await);
+    t.result("fiber", fiber.join().await);
+    t.expect("timeout=[Int] → fiber=Ok()");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_combinator_has_its_place_from_its_first_poll() {
+    let t = Trace::new();
+    t.interrupt_at(5, async |t, outer| {
+        let inner = outer.timeout(ms(1000), async |inner| {
+            assert!(outer.snapshot().find("timeout").is_some());
+            t.watch(&outer, "newer");
+            t.linger(inner, "inner", 0).await
+        });
+        Ok(inner.await?)
+    })
+    .await;
+    t.expect("newer<[Int]>@5 → inner.start@5 → inner.end@5 → fiber=[Int]@5");
+
+    let leaked =
+        scoped("block", async |s| Ok(s.timeout(ms(1), async |s| Ok((s.token(), s))).await?));
+    let (token, scope) = leaked.await.unwrap();
+    assert!(token.is_cancelled() && scope.is_closed());
+}

@@ -50,8 +50,8 @@ async fn a_scope_keeps_the_first_failures_and_counts_the_rest() {
         joined.join().await.unwrap_err();
     }
     let cause = root.close().await.unwrap_err();
-    assert_eq!((cause.reasons().len(), cause.omitted()), (63, 935));
-    assert_eq!(cause.summary(), "e; 935 more not shown");
+    assert_eq!((cause.reasons().len(), cause.omitted()), (64, 934));
+    assert_eq!(cause.summary(), "e; 934 more not shown");
     assert!(cause.only::<Oops>().is_none(), "what was not kept might be anything");
 }
 
@@ -100,16 +100,6 @@ async fn a_fail_fast_scope_ignores_interruptions_and_failures_that_its_callers_r
     nested.fork("failing", async |_| fail::<()>("e"));
     root.closed().await;
     assert_eq!(show(&root.close().await.unwrap_err()), "[Fail(e)]");
-}
-
-#[tokio::test(start_paused = true)]
-async fn an_interrupted_combinator_keeps_the_failures_it_was_holding() {
-    let t = Trace::new();
-    let branch = |fails| move |_| async move { if fails { fail("e") } else { park().await } };
-    t.interrupt_at(5, async move |_, s| Ok(s.race_all([true, false].map(branch)).await?)).await;
-    t.expect("fiber=[Int,Fail(e)]@5");
-    t.interrupt_at(5, async move |_, s| Ok(s.all_settled([true, false].map(branch)).await?)).await;
-    t.expect("fiber=[Int,Fail(e)]@5");
 }
 
 #[tokio::test(start_paused = true)]

@@ -5,13 +5,15 @@
 
 mod causes;
 mod closing;
+mod combinators;
 mod dropping;
 mod effect;
 mod failures;
 mod inspection;
 mod layers;
 mod random_trees;
-mod reuse;
+mod rules;
 mod scale;
+mod serving;
 mod support;
 mod with_tokio;

@@ -19,6 +19,14 @@ pub(crate) fn die<T>(name: &str) -> anyhow::Result<T> {
     std::panic::resume_unwind(Box::new(name.to_owned()))
 }
 
+pub(crate) struct PanicsOnDrop;
+
+impl Drop for PanicsOnDrop {
+    fn drop(&mut self) {
+        die::<()>("drop").ok();
+    }
+}
+
 pub(crate) fn ms(millis: u64) -> Duration {
     Duration::from_millis(millis)
 }

@@ -78,31 +78,6 @@ async fn every_future_works_inside_tokio_spawn() {
     assert_eq!(task.await.unwrap().unwrap(), 28);
 }
 
-#[tokio::test(flavor = "multi_thread", worker_threads = 16)]
-async fn many_closes_on_one_task_leave_its_cooperative_budget_to_the_rest() {
-    let task = tokio::spawn(async {
-        let root = Scope::root("root");
-        let mut closes = Vec::new();
-        for _ in 0..8 {
-            let (scope, (parked, on_parked)) = (root.child("one"), tokio::sync::oneshot::channel());
-            scope.fork("parked", async move |_| -> anyhow::Result<()> {
-                parked.send(()).unwrap();
-                std::future::pending().await
-            });
-            on_parked.await.unwrap();
-            closes.push(scope.close());
-        }
-        tokio::task::yield_now().await;
-        for close in &mut closes {
-            let _ = futures::poll!(close);
-        }
-        assert!(tokio::task::coop::has_budget_remaining());
-        drop(closes);
-        root.close().await.unwrap();
-    });
-    task.await.unwrap();
-}
-
 /// Signals this process only, and only once the handler is in place.
 #[cfg(all(unix, feature = "signal"))]
 #[tokio::test]

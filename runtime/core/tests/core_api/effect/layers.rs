@@ -140,3 +140,11 @@ async fn l06_a_shared_build_survives_its_first_requester() {
         t.expect(expected);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_service_waits_only_for_what_it_needs_and_for_what_needs_it() {
+    let t = &Trace::new();
+    let c = timed::<'C'>(t, 100, 100, false).needs::<B>();
+    provide(t, timed::<'A'>(t, 100, 50, false).merge(timed::<'B'>(t, 1, 1, false)).merge(c)).await;
+    t.expect("+B@1 → +A@100 → +C@101 → use@101 → -A@151 → -C@201 → -B@202 → result=Ok()@202");
+}

@@ -3,6 +3,7 @@
 //! not Effect's, that page says why.
 
 mod combinators;
+mod containers;
 mod fibers;
 mod layers;
 mod resources;

@@ -75,7 +75,7 @@ async fn s05_a_late_finalizer_runs_and_a_late_acquisition_is_refused() {
     t.result("add", t.try_watch(&closed, "late"));
     t.result("acquire", closed.acquire(t.after(0, "+r"), async |_, _| Ok(())).await);
     root.close().await.unwrap();
-    t.expect("add=[Closed] → acquire=[Closed] → late<[Fail(e)]>");
+    t.expect("add=[Closed] → late<[Fail(e)]> → acquire=[Closed]");
 
     let root = Scope::root("root");
     t.watch(&root, "a");

@@ -1,17 +1,17 @@
+mod reasons;
+
 use std::error::Error;
 use std::panic::Location;
 use std::sync::Arc;
 use std::{fmt, mem};
 
+pub(crate) use self::reasons::{MAX_REASONS, Omitted, Reasons, keep_notes};
 use crate::TimedOut;
 use crate::reason::{Reason, ReasonKind, Site, What};
 
-/// How many reasons a cause keeps, and how many unjoined failures a scope does.
-pub(crate) const MAX_REASONS: usize = 64;
-
 /// Everything that went wrong in a scope: each failure, panic and interruption, with its path.
 ///
-/// A cause keeps its first 64 [reasons](Self::reasons) and [counts](Self::omitted) the rest.
+/// A cause keeps its first 64 [reasons](Self::reasons) and logs and [counts](Self::omitted) the rest.
 /// Passing one up through `?` does not nest it: the next scope takes its reasons over, along with
 /// any `anyhow` context added on the way. `Display` and `Debug` print a report for a developer;
 /// [`summary`](Self::summary) gives one line for an end user.
@@ -32,62 +32,6 @@ pub(crate) const MAX_REASONS: usize = 64;
 #[derive(Clone)]
 pub struct Cause(Arc<Reasons>);
 
-/// A cause in the making.
-#[derive(Default)]
-pub(crate) struct Reasons {
-    kept: Vec<Reason>,
-    omitted: Omitted,
-}
-
-/// The faults for which there was no room.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Omitted {
-    pub(crate) all: usize,
-    panics: usize,
-}
-
-impl Omitted {
-    fn of(reason: &Reason) -> Self {
-        Self { all: 1, panics: (reason.kind() == ReasonKind::Panic).into() }
-    }
-
-    pub(crate) fn add(&mut self, other: Self) {
-        self.all = self.all.saturating_add(other.all);
-        self.panics = self.panics.saturating_add(other.panics);
-    }
-
-    pub(crate) fn remove(&mut self, other: Self) {
-        self.all = self.all.saturating_sub(other.all);
-        self.panics = self.panics.saturating_sub(other.panics);
-    }
-}
-
-impl Reasons {
-    fn push(&mut self, reason: &Reason) {
-        if self.kept.iter().any(|kept| kept.is_same_event(reason)) {
-            return;
-        }
-        if self.kept.len() < MAX_REASONS {
-            self.kept.push(reason.clone());
-        } else if reason.is_fault() {
-            self.omitted.add(Omitted::of(reason));
-        }
-    }
-
-    pub(crate) fn add(&mut self, cause: &Cause) {
-        cause.reasons().iter().for_each(|reason| self.push(reason));
-        self.omit(cause.0.omitted);
-    }
-
-    pub(crate) fn omit(&mut self, omitted: Omitted) {
-        self.omitted.add(omitted);
-    }
-
-    pub(crate) fn finish(self) -> Option<Cause> {
-        (!self.kept.is_empty() || self.omitted.all > 0).then(|| Cause(Arc::new(self)))
-    }
-}
-
 impl Cause {
     /// A cause that holds one failure, for [`Scope::close_with`](crate::Scope::close_with) or a
     /// function that returns a `Cause` of its own. An error that is a `Cause` already is kept as is.
@@ -98,29 +42,25 @@ impl Cause {
     }
 
     pub(crate) fn single(what: What, site: Site) -> Self {
-        Self(Arc::new(Reasons { kept: vec![Reason::new(what, site)], omitted: Omitted::default() }))
+        Self(Arc::new(Reasons { kept: vec![Reason::new(what, site)], ..Reasons::default() }))
     }
 
     pub(crate) fn from_error(mut error: anyhow::Error, site: impl FnOnce() -> Site) -> Self {
-        let has_context = error.chain().nth(1).is_some();
-        let Some(inner) = error.downcast_mut::<Self>() else {
-            return Self::single(What::Failure(error), site());
-        };
-        if !has_context {
-            return inner.clone();
-        }
-        // Hollow the wrapper out, or each level would keep all the levels below it alive.
-        let inner = mem::replace(inner, Self(Arc::default()));
-        if error.chain().last().is_some_and(|root| !root.is::<Self>()) {
-            // The cause was itself used as context for another error.
-            if let Some(slot) = error.downcast_mut::<Self>() {
-                *slot = inner;
+        // A cause that is only the source or the context of another error stays inside that.
+        let link = error.chain().enumerate().find_map(|(n, link)| Some((n, link.downcast_ref()?)));
+        let is_whole =
+            |(_, link): &(_, &Self)| error.downcast_ref().is_some_and(|c| link.is_same(c));
+        let has_context = link.filter(is_whole).map(|(contexts, _)| contexts > 0);
+        match (has_context, error.downcast_mut::<Self>()) {
+            (Some(false), Some(inner)) => inner.clone(),
+            (Some(true), Some(inner)) => {
+                // Hollow the wrapper out, or each level would keep all the levels below it alive.
+                let inner = mem::replace(inner, Self(Arc::default()));
+                let context = Arc::new(error);
+                inner.changed(|reason| *reason = reason.with_context(&context))
             }
-            return Self::single(What::Failure(error), site());
+            _ => Self::single(What::error(error), site()),
         }
-        let context = Arc::new(error);
-        let kept = inner.reasons().iter().map(|reason| reason.with_context(&context)).collect();
-        Self(Arc::new(Reasons { kept, omitted: inner.0.omitted }))
     }
 
     /// The reasons of `self`, then those of `other` that `self` does not hold already.
@@ -129,12 +69,20 @@ impl Cause {
         let mut reasons = Reasons::default();
         reasons.add(self);
         reasons.add(other);
-        Self(Arc::new(reasons))
+        reasons.finish_and_log().unwrap_or_else(|| self.clone())
     }
 
     /// Each thing that went wrong: the body's own ending first, then the rest as they happened.
     pub fn reasons(&self) -> &[Reason] {
         &self.0.kept
+    }
+
+    /// The last errors that a race or a retry had tolerated when it was stopped, oldest first.
+    ///
+    /// They explain, for example, why a retry timed out. They are in the report and the
+    /// [`summary`](Self::summary), and change nothing else: no other method looks at them.
+    pub fn notes(&self) -> &[Reason] {
+        &self.0.notes
     }
 
     /// How many more failures there were than [`reasons`](Self::reasons) holds.
@@ -182,9 +130,7 @@ impl Cause {
         let has_fault = self.reasons().iter().any(Reason::is_fault);
         let mut messages = Vec::new();
         for reason in self.reasons().iter().filter(|reason| reason.is_fault() || !has_fault) {
-            let message = reason.message();
-            let lines = message.split(['\n', '\r']).map(str::trim).filter(|line| !line.is_empty());
-            let message = lines.collect::<Vec<_>>().join(" ");
+            let message = one_line(reason);
             if !messages.contains(&message) {
                 messages.push(message);
             }
@@ -192,7 +138,11 @@ impl Cause {
         if self.omitted() > 0 {
             messages.push(format!("{} more not shown", self.omitted()));
         }
-        messages.join("; ")
+        let summary = messages.join("; ");
+        match self.notes().last() {
+            Some(note) => format!("{summary} (last error: {})", one_line(note)),
+            None => summary,
+        }
     }
 
     fn has(&self, kind: ReasonKind) -> bool {
@@ -203,45 +153,45 @@ impl Cause {
         self.omitted() == 0 && self.reasons().iter().all(test)
     }
 
-    /// Whether it holds ordinary errors alone, so that trying something else makes sense.
+    pub(crate) fn is_only_refusals(&self) -> bool {
+        let is_refusal = |r: &Reason| r.kind() == ReasonKind::Closed && r.is_tolerable();
+        self.is_closed() && self.is_all(is_refusal)
+    }
+
+    /// Whether it holds no panic and no failed finalizer, so that a race may go on.
+    pub(crate) fn is_tolerable(&self) -> bool {
+        self.0.omitted.intolerable == 0 && self.reasons().iter().all(Reason::is_tolerable)
+    }
+
+    /// Whether it holds ordinary errors alone, so that trying again makes sense.
     pub(crate) fn is_recoverable(&self) -> bool {
-        !self.is_panic() && self.reasons().iter().all(|reason| reason.kind() == ReasonKind::Failure)
+        self.is_tolerable() && self.reasons().iter().all(|r| r.kind() == ReasonKind::Failure)
     }
 
-    /// The failures and panics alone.
-    pub(crate) fn faults(&self) -> Option<Self> {
-        if self.reasons().iter().all(Reason::is_fault) {
-            return Some(self.clone());
-        }
-        let kept = self.reasons().iter().filter(|reason| reason.is_fault()).cloned().collect();
-        Reasons { kept, omitted: self.0.omitted }.finish()
-    }
-
-    /// What is left of it where there is no room for it.
-    pub(crate) fn count(&self) -> Omitted {
-        let mut count = self.0.omitted;
-        self.reasons().iter().for_each(|reason| count.add(Omitted::of(reason)));
-        count
-    }
-
-    pub(crate) fn is_same(&self, other: &Self) -> bool {
+    fn is_same(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
     }
 }
 
+fn one_line(reason: &Reason) -> String {
+    let message = reason.message();
+    let lines = message.split(['\n', '\r']).map(str::trim).filter(|line| !line.is_empty());
+    lines.collect::<Vec<_>>().join(" ")
+}
+
 impl fmt::Display for Cause {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let indented = |reason: &Reason| reason.to_string().replace('\n', "\n    ");
         if let ([reason], 0) = (self.reasons(), self.omitted()) {
-            return reason.fmt(f);
+            reason.fmt(f)?;
+        } else {
+            write!(f, "{} things went wrong:", self.count().all)?;
+            self.reasons().iter().try_for_each(|reason| write!(f, "\n  - {}", indented(reason)))?;
+            if self.omitted() > 0 {
+                write!(f, "\n  - {} more not shown", self.omitted())?;
+            }
         }
-        write!(f, "{} things went wrong:", self.count().all)?;
-        for reason in self.reasons() {
-            write!(f, "\n  - {}", reason.to_string().replace('\n', "\n    "))?;
-        }
-        match self.omitted() {
-            0 => Ok(()),
-            omitted => write!(f, "\n  - {omitted} more not shown"),
-        }
+        self.notes().iter().try_for_each(|note| write!(f, "\n  earlier: {}", indented(note)))
     }
 }
 
@@ -251,7 +201,12 @@ impl fmt::Debug for Cause {
     }
 }
 
-impl Error for Cause {}
+impl Error for Cause {
+    /// The first error among the reasons.
+    fn source(&self) -> Option<&(dyn Error + 'static)> {
+        self.reasons().iter().find_map(Reason::error).map(|error| &**error as _)
+    }
+}
 
 /// Recovery from one type of error, for a `Result<T, Cause>`.
 pub trait Catch<T>: sealed::Sealed {

@@ -1,0 +1,91 @@
+//! What code inherits from where it was started: its span, its values and its deadline.
+
+use std::cell::RefCell;
+use std::sync::{Arc, Weak};
+
+use tokio::time::Instant;
+use tracing::Span;
+
+use super::moment::Moment;
+use super::state::State;
+use super::{Finalizer, Kind, Node, Origin, flag, role};
+
+thread_local! {
+    /// The span that the last task started here inherited. Neighbours share one copy of it.
+    static LAST_SPAN: RefCell<Weak<Span>> = const { RefCell::new(Weak::new()) };
+}
+
+/// A named block has a span of its own, and a task takes over that of the code which starts it.
+#[inline]
+pub(super) fn span_for(origin: &Origin) -> Option<Arc<Span>> {
+    match origin.kind {
+        Kind::Fiber | Kind::Region => current_span(),
+        Kind::Inline if origin.role & role::NAMED != 0 => {
+            let span =
+                tracing::info_span!(target: "scopetree", "scope", name = origin.name.as_str());
+            (!span.is_disabled()).then(|| Arc::new(span))
+        }
+        _ => None,
+    }
+}
+
+fn current_span() -> Option<Arc<Span>> {
+    let span = Some(Span::current()).filter(|span| !span.is_disabled())?;
+    let last = LAST_SPAN.try_with(|last| last.borrow().upgrade()).ok()?;
+    last.filter(|last| **last == span).or_else(|| {
+        let shared = Arc::new(span);
+        LAST_SPAN.set(Arc::downgrade(&shared));
+        Some(shared)
+    })
+}
+
+impl Node {
+    #[inline]
+    pub(crate) fn span(&self) -> Option<Arc<Span>> {
+        self.has(flag::TRACED).then(|| self.lock().span.clone()).flatten()
+    }
+
+    pub(crate) fn provide<T: Send + Sync + 'static>(self: &Arc<Self>, value: Arc<T>) {
+        self.prepare_to_own();
+        let mut state = self.lock();
+        if self.has(flag::CLOSED) {
+            return;
+        }
+        self.set(&mut state, flag::USED | flag::PROVIDES, 0);
+        let values = &mut state.extra_mut().values;
+        let replaced = values.take().unwrap_or_default();
+        *values = Some(replaced.with(value));
+        drop(state);
+    }
+
+    pub(crate) fn get<T: Send + Sync + 'static>(&self) -> Option<Arc<T>> {
+        let mut providers = self.lineage().filter(|node| node.has(flag::PROVIDES));
+        providers.find_map(|node| node.lock().extra()?.values.as_ref()?.get())
+    }
+
+    /// The values go last, so that every finalizer can read them.
+    pub(super) fn release_values(&self, state: &mut State) -> Option<Finalizer> {
+        let values = self.has(flag::PROVIDES).then(|| state.extra_mut().values.take()).flatten()?;
+        Some(Finalizer::new(self.location, async move |_| {
+            drop(values);
+            Ok(())
+        }))
+    }
+
+    pub(crate) fn set_deadline(&self, deadline: Instant) {
+        self.lock().deadline = Some(Moment::at(deadline));
+    }
+
+    /// The earliest deadline that can stop this node's body.
+    pub(crate) fn deadline(&self) -> Option<Instant> {
+        let mut earliest = None;
+        for node in self.lineage() {
+            let own = node.lock().deadline.filter(|_| node.has(flag::BODY));
+            earliest = earliest.into_iter().chain(own).min();
+            if node.is_shield() {
+                break;
+            }
+        }
+        earliest.map(Moment::instant)
+    }
+}

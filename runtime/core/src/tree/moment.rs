@@ -1,0 +1,38 @@
+//! A point in time, in half the room of an `Instant`.
+
+use std::num::NonZeroI64;
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+static EPOCH: LazyLock<Instant> = LazyLock::new(Instant::now);
+
+/// Nanoseconds from `EPOCH`, which reach for 292 years. Each paused runtime has a clock of its own,
+/// so they can be negative. They skip zero, so that an `Option` takes no more room.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Moment(NonZeroI64);
+
+impl Moment {
+    pub(super) fn now() -> Self {
+        Self::at(Instant::now())
+    }
+
+    pub(super) fn at(instant: Instant) -> Self {
+        let nanos = |span: Duration| i64::try_from(span.as_nanos()).unwrap_or(i64::MAX);
+        let offset = match instant.checked_duration_since(*EPOCH) {
+            Some(since) => nanos(since).saturating_add(1),
+            None => -nanos(*EPOCH - instant),
+        };
+        Self(NonZeroI64::new(offset).unwrap_or(NonZeroI64::MAX))
+    }
+
+    pub(super) fn instant(self) -> Instant {
+        let nanos = self.0.get().unsigned_abs();
+        if self.0.is_negative() {
+            *EPOCH - Duration::from_nanos(nanos)
+        } else {
+            *EPOCH + Duration::from_nanos(nanos - 1)
+        }
+    }
+}
