@@ -81,7 +81,9 @@ async fn main() -> anyhow::Result<()> {
         let listener = TcpListener::bind("127.0.0.1:0").await?;
         let address = listener.local_addr()?;
         let serve = axum::serve(listener, routes.with_state(App { location, options }));
-        server.fork("accept", async |_| Ok(serve.await?));
+        server.fork_graceful("http", Duration::from_secs(10), async |_, stop| {
+            Ok(serve.with_graceful_shutdown(stop.cancelled_owned()).await?)
+        });
 
         flaky_client(address).await
     })
