@@ -6,9 +6,8 @@
 
 #[path = "../../tests/support/heap.rs"]
 mod heap;
-mod join_set;
 mod ours;
-mod tracker;
+mod plain;
 mod work;
 
 use std::io::{self, BufRead, BufReader, Write};
@@ -19,52 +18,57 @@ use anyhow::Context;
 use futures::FutureExt;
 use futures::future::BoxFuture;
 use tokio::runtime::Builder;
+use tracing::Instrument;
 
-use work::{CYCLES, FIBERS, TREE_NODES, YIELDS};
+use work::{ITEMS, REQUESTS};
 
 const MIN_ROUNDS: usize = 5;
 const MAX_ROUNDS: usize = 61;
 /// A row takes further rounds until it has used this much time.
-const ROW_BUDGET: Duration = Duration::from_millis(2500);
+const ROW_BUDGET: Duration = Duration::from_millis(1500);
 
 /// Does the work once, checks that it was done, and gives its cost in nanoseconds or bytes.
 type Contender = fn() -> BoxFuture<'static, f64>;
 
 struct Row {
-    name: &'static str,
+    name: String,
     unit: &'static str,
     items: usize,
-    /// Ours, the baseline, and `JoinSet` where it can do the work.
-    contenders: Vec<Contender>,
+    is_traced: bool,
+    /// The ratio that the worse runtime must not exceed.
+    required: f64,
+    /// Ours, then the baseline.
+    contenders: [Contender; 2],
 }
 
 macro_rules! row {
-    ($name:ident, $unit:literal, $items:expr, [$($module:ident),+]) => {
+    ($name:ident, traced: $traced:literal, $items:expr, $unit:literal, $required:literal) => {
         Row {
-            name: stringify!($name),
+            name: format!("{}{}", stringify!($name), if $traced { "_traced" } else { "" }),
             unit: $unit,
             items: $items,
-            contenders: vec![$(|| $module::$name().boxed()),+],
+            is_traced: $traced,
+            required: $required,
+            contenders: [|| ours::$name().boxed(), || plain::$name::<$traced>().boxed()],
         }
     };
 }
 
 fn rows() -> Vec<Row> {
     vec![
-        row!(spawn_join, "ns", FIBERS, [ours, tracker, join_set]),
-        row!(cancel, "ns", FIBERS, [ours, tracker, join_set]),
-        row!(scope_cycle, "ns", CYCLES, [ours, tracker]),
-        row!(tree_cancel, "ns", TREE_NODES, [ours, tracker]),
-        Row { name: "yield", ..row!(yield_often, "ns", YIELDS, [ours, tracker, join_set]) },
-        row!(memory, "B", FIBERS, [ours, tracker, join_set]),
+        row!(request, traced: false, REQUESTS, "ns", 2.3),
+        row!(request, traced: true, REQUESTS, "ns", 2.2),
+        row!(for_each, traced: false, ITEMS, "ns", 2.3),
+        row!(for_each, traced: true, ITEMS, "ns", 2.3),
+        row!(race, traced: false, ITEMS, "ns", 7.0),
+        row!(timeout, traced: false, ITEMS, "ns", 2.7),
+        row!(timeout, traced: true, ITEMS, "ns", 2.7),
+        row!(fork_join, traced: false, ITEMS, "ns", 1.4),
+        row!(fork_join, traced: true, ITEMS, "ns", 1.4),
+        row!(token, traced: false, ITEMS, "ns", 1.7),
+        row!(cancel, traced: false, ITEMS, "ns", 1.3),
+        row!(memory, traced: true, ITEMS, "B", 1.1),
     ]
-}
-
-/// Not a comparison: ours alone, with a tenth of the fibers and with all of them.
-fn scaling() -> Row {
-    let contenders: [Contender; 2] =
-        [|| ours::lifetime(FIBERS / 10).boxed(), || ours::lifetime(FIBERS).boxed()];
-    Row { name: "scaling", unit: "ns", items: 1, contenders: contenders.into() }
 }
 
 fn main() -> anyhow::Result<()> {
@@ -72,46 +76,40 @@ fn main() -> anyhow::Result<()> {
     if let [flag, row, flavor, contender] = args.as_slice()
         && flag == "--serve"
     {
-        let mut known = rows().into_iter().chain([scaling()]);
-        let row = known.find(|known| known.name == row).context("unknown row")?;
-        return serve(row.contenders[contender.parse::<usize>()?], flavor);
+        let row = rows().into_iter().find(|known| known.name == *row).context("unknown row")?;
+        return serve(&row, row.contenders[contender.parse::<usize>()?], flavor);
     }
     args.retain(|arg| !arg.starts_with('-'));
 
-    println!("{:<20} {:>12} {:>12} {:>12}  rounds", "per item", "scopetree", "baseline", "JoinSet");
-    let mut ratios = Vec::new();
-    for row in rows().iter().filter(|row| args.is_empty() || args.iter().any(|a| a == row.name)) {
+    println!("{:<17} {:^24} {:^24} worse  required", "per item", "one thread", "two workers");
+    for row in rows().iter().filter(|row| args.is_empty() || args.contains(&row.name)) {
+        print!("{:<17}", row.name);
+        let mut worse = 0.0_f64;
         for flavor in ["current", "multi"] {
-            let (medians, rounds) = measure(row, flavor)?;
-            let [ours, baseline, join_set] = [0, 1, 2].map(|index| match medians.get(index) {
-                Some(median) => format!("{median:.0} {}", row.unit),
-                None => "-".to_owned(),
-            });
-            let name = row.name;
-            println!("{name:<12} {flavor:<7} {ours:>12} {baseline:>12} {join_set:>12}  {rounds}");
-            ratios.push(format!("ratio {name} {flavor} {:.2}", medians[0] / medians[1]));
+            let [ours, baseline] = measure(row, flavor)?;
+            print!(" {ours:>6.0} / {baseline:>5.0} {:<2} = {:.2}", row.unit, ours / baseline);
+            worse = worse.max(ours / baseline);
         }
+        let verdict = if worse <= row.required { "" } else { "  missed" };
+        println!(" {worse:>5.2} {:>9.1}{verdict}", row.required);
     }
-    if args.is_empty() {
-        let (per_fiber, _) = measure(&scaling(), "current")?;
-        let factor = 10.0 * per_fiber[1] / per_fiber[0];
-        println!("\nten times the fibers take {factor:.1} times as long");
-        anyhow::ensure!(factor < 30.0, "the cost of a fiber grows with their number");
-    }
-    println!("\n{}", ratios.join("\n"));
     Ok(())
 }
 
 /// Does the work once for each line of input, and answers with its cost.
-fn serve(contender: Contender, flavor: &str) -> anyhow::Result<()> {
+fn serve(row: &Row, contender: Contender, flavor: &str) -> anyhow::Result<()> {
+    if row.is_traced {
+        tracing_subscriber::fmt().with_writer(io::stderr).init();
+    }
     let runtime = match flavor {
-        "current" => Builder::new_current_thread().build()?,
-        _ => Builder::new_multi_thread().worker_threads(2).build()?,
+        "current" => Builder::new_current_thread().enable_time().build()?,
+        _ => Builder::new_multi_thread().enable_time().worker_threads(2).build()?,
     };
     for line in io::stdin().lines() {
         line?;
         // On a task, as in a server: from `block_on`, each wakeup would cross threads.
-        println!("{}", runtime.block_on(runtime.spawn(contender()))?);
+        let task = runtime.spawn(contender().instrument(tracing::info_span!("caller")));
+        println!("{}", runtime.block_on(task)?);
     }
     Ok(())
 }
@@ -127,7 +125,7 @@ struct Worker {
 impl Worker {
     fn start(row: &Row, flavor: &str, contender: usize) -> anyhow::Result<Self> {
         let mut process = Command::new(std::env::current_exe()?)
-            .args(["--serve", row.name, flavor, &contender.to_string()])
+            .args(["--serve", &row.name, flavor, &contender.to_string()])
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .spawn()?;
@@ -144,22 +142,19 @@ impl Worker {
     }
 }
 
-/// Each contender's median cost per item, and the number of rounds.
-fn measure(row: &Row, flavor: &str) -> anyhow::Result<(Vec<f64>, usize)> {
-    let workers = (0..row.contenders.len()).map(|index| Worker::start(row, flavor, index));
-    let mut workers = workers.collect::<anyhow::Result<Vec<_>>>()?;
+/// Each contender's median cost per item.
+fn measure(row: &Row, flavor: &str) -> anyhow::Result<[f64; 2]> {
+    let mut workers = [Worker::start(row, flavor, 0)?, Worker::start(row, flavor, 1)?];
     let most = if row.unit == "B" { 1 } else { MAX_ROUNDS };
     let (started, mut rounds) = (Instant::now(), 0);
     while rounds < most && (rounds < MIN_ROUNDS || started.elapsed() < ROW_BUDGET) {
         workers.iter_mut().try_for_each(Worker::run_once)?;
         rounds += 1;
     }
-    let mut medians = Vec::new();
-    for mut worker in workers {
+    for worker in &mut workers {
         worker.process.wait()?;
-        medians.push(median(worker.samples) / row.items as f64);
     }
-    Ok((medians, rounds))
+    Ok(workers.map(|worker| median(worker.samples) / row.items as f64))
 }
 
 fn median(mut samples: Vec<f64>) -> f64 {
