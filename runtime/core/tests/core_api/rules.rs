@@ -181,9 +181,10 @@ async fn a_refusal_is_a_failure_of_a_finalizer() {
         let scope = root.clone();
         root.defer(async move |_| {
             let fiber = scope.fork("flush", async |_| Ok(()));
-            Ok(if is_joined {
-                fiber.join().await?
-            })
+            if is_joined {
+                fiber.join().await?;
+            }
+            Ok(())
         })
         .unwrap();
         t.result("close", root.close().await);
