@@ -151,9 +151,9 @@ impl Backend for Agent {
                 .await;
             link.turn_ended(turn.clone().unwrap_or_else(|cause| Terminal::error(cause.summary())))
                 .await;
-            link.idle();
-            // A limit was reached, so no task is worth waiting for.
+            // After a limit or a failure of the store, no answer may settle.
             turn?;
+            link.idle();
         }
     }
 }

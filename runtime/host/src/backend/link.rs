@@ -4,12 +4,13 @@ use std::time::Duration;
 use scopetree::Scope;
 use serde_json::Value;
 
-use crate::base::Error;
+use crate::base::{Error, dispose};
 use crate::data::{Checked, Event, Message, Task, Terminal, ToolResult, ToolUse, Usage, WakeSpec};
 use crate::job::Control;
 use crate::session::Session;
 use crate::state::State;
 use crate::store::Write;
+use crate::tool::Answered;
 
 /// A backend's way to its session.
 ///
@@ -68,11 +69,15 @@ impl Link {
     pub async fn call_tool(&self, turn: &Scope, call: ToolUse) -> Result<Message, Error> {
         let id = self.session.id();
         self.emit(Event::tool_call(id, &call)).await;
-        let (ToolResult { output, is_error }, receipt) =
+        let Answered { result: ToolResult { output, is_error }, receipt, hung_cleanup } =
             crate::tool::run(&self.session, turn, call.clone(), None).await;
         let message = Message::tool_result(&call, output.clone(), is_error);
         let message = self.session.core().record(turn, message, Some(receipt)).await?;
         self.emit(Event::tool_result(id, &call, output, is_error)).await;
+        if let Some(error) = hung_cleanup {
+            // The turn's scope could never close.
+            self.session.state().update(|state| state.fail_turn(error));
+        }
         Ok(message)
     }
 
@@ -118,10 +123,10 @@ impl Link {
 
     /// Counts a model call against [`max_turns`](crate::SessionOptions::max_turns), or refuses it.
     ///
-    /// Ask before each call. After a refusal, end the turn and return the error from
+    /// Ask before each call. A refusal ends a running query as `ended`. End the turn and return the error from
     /// [`Backend::run`](crate::Backend::run).
     pub fn count_model_call(&self) -> Result<(), Error> {
-        self.session.state().update(State::count_model_call)
+        self.session.core().count_model_call()
     }
 
     /// The turn has ended. Store its messages first.
@@ -160,7 +165,8 @@ impl Link {
 
     /// Lets an interrupt end the turn alone. Without this, an interrupt closes the backend.
     pub fn set_control(&self, control: impl Control) {
-        let _old = self.session.state().update(|state| state.set_control(Arc::new(control)));
+        let old = self.session.state().update(|state| state.set_control(Arc::new(control)));
+        dispose("a backend's control", old);
     }
 
     /// What an earlier run stored with [`save_state`](Self::save_state), or null.
@@ -172,11 +178,12 @@ impl Link {
 
     /// Stores what a later run needs in order to resume, such as an outside program's session id.
     pub async fn save_state(&self, state: Value) -> Result<(), Error> {
-        let session = self.session.clone();
-        let write = Write::SetBackendState { session: session.id().clone(), state };
-        Ok(self
-            .scope
-            .uninterruptible(async move { Ok(session.env().commit_or_refuse(&[write]).await?) })
-            .await?)
+        let core = self.session.core().clone();
+        let write = Write::SetBackendState { session: core.id.clone(), state };
+        let save = async move {
+            let front = core.env.front_of(&core.lane).await?;
+            core.env.commit_or_refuse(front, vec![write], Vec::new()).await
+        };
+        self.scope.uninterruptible(async move { Ok(save.await) }).await?
     }
 }

@@ -3,12 +3,14 @@
 mod link;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use scopetree::Scope;
+use tokio::sync::Notify;
 
 pub use self::link::Link;
-use crate::base::unless_interrupted;
+use crate::base::{Error, ErrorCode, deadline_in, dispose, expiry};
 use crate::session::Session;
 
 /// Runs a session's turns: the [`Agent`](crate::Agent) loop, or an outside program.
@@ -46,17 +48,51 @@ pub(crate) async fn drive(
 ) -> anyhow::Result<()> {
     loop {
         let connection = session.state().update_when(|state| state.connect(scope)).await;
-        let result = connection
-            .scoped("run", async |scope| {
-                let result = backend.run(Link::new(session, scope.clone())).await;
-                unless_interrupted(&scope, result).await
-            })
-            .await;
-        let stopped_by_host = connection.is_closing();
-        if let Err(cause) = connection.close().await {
-            tracing::warn!(session = %session.id(), "the backend's cleanup failed: {cause}");
+        let returned = Notify::new();
+        let mut stopped_by_host = true;
+        let run = async {
+            let result = connection.scoped("run", async |scope| {
+                let result = backend.run(Link::new(session, scope)).await;
+                returned.notify_one();
+                result
+            });
+            let result = result.await;
+            stopped_by_host = connection.is_closing();
+            if let Err(cause) = connection.close().await {
+                tracing::warn!(session = %session.id(), "the backend's cleanup failed: {cause}");
+            }
+            result.err().map(Error::from)
+        };
+        let error = tokio::select! {
+            biased;
+            error = run => error,
+            error = overdue_cleanup(session, &connection, &returned) => {
+                stopped_by_host = connection.is_closing();
+                connection.request_close();
+                Some(error)
+            }
+        };
+        let store_failed = error.as_ref().is_some_and(|error| error.code() == ErrorCode::Store);
+        let control = session.state().update(|state| state.disconnect(error, stopped_by_host));
+        dispose("a backend's control", control);
+        if store_failed {
+            // Its input still calls for a turn, which must not be tried without a pause.
+            tokio::time::sleep(Duration::from_secs(1)).await;
         }
-        let error = result.err().map(|cause| cause.summary());
-        let _control = session.state().update(|state| state.disconnect(error, stopped_by_host));
     }
+}
+
+/// Waits until a run that has ended has been cleaning up for too long. What hangs stays in the
+/// tree and is named, and the session goes on without it (rule 6).
+async fn overdue_cleanup(session: &Session, connection: &Scope, returned: &Notify) -> Error {
+    tokio::select! {
+        biased;
+        () = connection.closing() => {}
+        () = returned.notified() => {}
+    }
+    let limit = session.env().deadlines.close;
+    expiry(deadline_in(limit)).await;
+    let message = format!("the cleanup of {} did not finish within {limit:?}", connection.path());
+    session.state().update(|state| state.warn(&message));
+    Error::new(ErrorCode::Cancelled, message)
 }

@@ -36,16 +36,37 @@ pub(crate) fn unix_ms(time: SystemTime) -> u64 {
     millis(time.duration_since(UNIX_EPOCH).unwrap_or_default())
 }
 
-/// Never ends without a deadline.
-pub(crate) async fn sleep_until(deadline: Option<Instant>) {
-    match deadline {
-        Some(deadline) => tokio::time::sleep_until(deadline).await,
-        None => std::future::pending().await,
-    }
-}
-
 /// A delay too long to represent is no deadline.
 pub(crate) fn deadline_in(delay: Duration) -> Option<Instant> {
     const CENTURY: Duration = Duration::from_secs(100 * 365 * 86_400);
     (delay < CENTURY).then(|| Instant::now() + delay)
+}
+
+/// Sleeps until `deadline`, and then lets what has already happened show itself (rule 3). So poll
+/// it after the work that it limits.
+///
+/// A timer that fires late means that the host was suspended or starved. The news of work that
+/// ended meanwhile may still be on its way through other tasks, and gets some time to arrive.
+pub(crate) async fn expiry(deadline: Option<Instant>) {
+    const ROUNDING: Duration = Duration::from_millis(2);
+    const LONGEST_CATCH_UP: Duration = Duration::from_millis(500);
+    let Some(deadline) = deadline else { return std::future::pending().await };
+    tokio::time::sleep_until(deadline).await;
+    let late = deadline.elapsed().saturating_sub(ROUNDING);
+    if !late.is_zero() {
+        // In slices, so that a second suspension cannot use all of it up.
+        for _ in 0..5 {
+            tokio::time::sleep(late.saturating_mul(10).min(LONGEST_CATCH_UP) / 5).await;
+        }
+    }
+    tokio::task::yield_now().await;
+}
+
+/// The result of `work`, unless `limit` [expires](expiry) first.
+pub(crate) async fn within<T>(limit: Duration, work: impl Future<Output = T>) -> Option<T> {
+    tokio::select! {
+        biased;
+        done = work => Some(done),
+        () = async { expiry(deadline_in(limit)).await } => None,
+    }
 }

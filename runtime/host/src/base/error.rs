@@ -1,6 +1,7 @@
 use std::fmt::Display;
+use std::sync::Arc;
 
-use scopetree::{Cause, Scope};
+use scopetree::{Cause, Refusal};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -9,12 +10,38 @@ use super::{SessionId, shorten};
 /// A refusal or failure, with a code for programs and a message for people.
 ///
 /// Returned from a tool, it reaches the caller as `error.code` and `error.message`.
-#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-#[error("{message}")]
+///
+/// The message is complete by itself. [`source`](std::error::Error::source) leads to the error
+/// behind it, if there is one. Two errors are equal if their codes and messages are.
+#[derive(Debug, Clone)]
 pub struct Error {
     code: ErrorCode,
     message: String,
+    source: Option<Arc<anyhow::Error>>,
 }
+
+impl Display for Error {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        match &self.source {
+            Some(source) => Some(anyhow::Error::as_ref(source)),
+            None => (self.code == ErrorCode::Closed).then_some(&Refusal as _),
+        }
+    }
+}
+
+impl PartialEq for Error {
+    fn eq(&self, other: &Self) -> bool {
+        self.code == other.code && self.message == other.message
+    }
+}
+
+impl Eq for Error {}
 
 /// The kind of an [`Error`]. It serialises in snake case.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -37,7 +64,8 @@ pub enum ErrorCode {
     Denied,
     /// Another query or another host is using the session.
     Busy,
-    /// The session, location or host is closing.
+    /// The session, location or host is closing. It counts as a [`Refusal`], so code that is being
+    /// closed itself can pass it up with `?`.
     Closed,
     /// The work was cut short by its caller or by a deadline.
     Cancelled,
@@ -52,7 +80,14 @@ pub enum ErrorCode {
 impl Error {
     /// An error whose message should name the offending value.
     pub fn new(code: ErrorCode, message: impl Display) -> Self {
-        Self { code, message: message.to_string() }
+        Self { code, message: message.to_string(), source: None }
+    }
+
+    /// Keeps `source` as the error behind this one.
+    #[must_use]
+    pub fn with_source(mut self, source: impl Into<anyhow::Error>) -> Self {
+        self.source = Some(Arc::new(source.into()));
+        self
     }
 
     /// An [`ErrorCode::InvalidArgument`] error.
@@ -82,7 +117,8 @@ impl Error {
     }
 
     pub(crate) fn store(error: anyhow::Error) -> Self {
-        Self::new(ErrorCode::Store, format!("the store failed: {error:#}"))
+        Self::new(ErrorCode::Store, format!("the store failed: {}", describe(&error)))
+            .with_source(error)
     }
 
     pub(crate) fn to_json(&self) -> Value {
@@ -92,22 +128,26 @@ impl Error {
 
 impl From<Cause> for Error {
     fn from(cause: Cause) -> Self {
+        let message = cause.summary();
         let code = match cause.find::<Self>() {
+            Some(error) if error.message == message => return error.clone(),
             Some(error) => error.code,
             None if cause.is_closed() => ErrorCode::Closed,
             None if cause.is_interrupted() || cause.is_timeout() => ErrorCode::Cancelled,
             None => ErrorCode::Failed,
         };
-        Self::new(code, cause.summary())
+        Self::new(code, message).with_source(cause)
     }
 }
 
-/// Passes on the result of a body that runs in `scope` or below it, unless that is an error and
-/// the scope is closing. The interrupt is then on its way from another thread, and the refusal
-/// that got ahead of it would make a clean close report a failure.
-pub(crate) async fn unless_interrupted<T, E>(scope: &Scope, result: Result<T, E>) -> Result<T, E> {
-    if result.is_err() && scope.is_closing() {
-        return std::future::pending().await;
+/// An error with its sources, on one line. It ends at an [`Error`], whose message is complete.
+pub(crate) fn describe(error: &anyhow::Error) -> String {
+    let mut parts = Vec::new();
+    for link in error.chain() {
+        parts.push(link.to_string());
+        if link.is::<Error>() {
+            break;
+        }
     }
-    result
+    parts.join(": ")
 }

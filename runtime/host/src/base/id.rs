@@ -1,3 +1,4 @@
+use std::cell::Cell;
 use std::fmt;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -19,9 +20,35 @@ pub(crate) fn random_id(prefix: &str) -> String {
     let digits = |bits: u64, count: u32| {
         (0..count).rev().map(move |place| char::from(ALPHABET[(bits >> (5 * place)) as usize % 32]))
     };
-    let time = digits(unix_ms(SystemTime::now()) / 4000, 6);
-    let unique = digits(NEXT.fetch_add(ODD_STEP, Ordering::Relaxed), 8);
+    let fresh = || (unix_ms(SystemTime::now()) / 4000, NEXT.fetch_add(ODD_STEP, Ordering::Relaxed));
+    let seeded = SEEDED.get().inspect(|last| SEEDED.set(Some(last.wrapping_add(ODD_STEP))));
+    let (time, unique) = seeded.map_or_else(fresh, |unique| (0, unique));
+    let (time, unique) = (digits(time, 6), digits(unique, 8));
     prefix.chars().chain(['_']).chain(time).chain(unique).collect()
+}
+
+thread_local! {
+    /// The next id's unique bits, while a simulation runs on this thread.
+    static SEEDED: Cell<Option<u64>> = const { Cell::new(None) };
+}
+
+/// Makes this thread's ids depend on a seed alone, until it is dropped.
+#[cfg(feature = "testing")]
+pub(crate) struct SeededIds(());
+
+#[cfg(feature = "testing")]
+impl SeededIds {
+    pub(crate) fn start(seed: u64) -> Self {
+        SEEDED.set(Some(seed));
+        Self(())
+    }
+}
+
+#[cfg(feature = "testing")]
+impl Drop for SeededIds {
+    fn drop(&mut self) {
+        SEEDED.set(None);
+    }
 }
 
 macro_rules! id {

@@ -38,6 +38,8 @@ settings! {
     /// How much a host takes on. Past a limit it refuses with
     /// [`LimitReached`](crate::ErrorCode::LimitReached), and drops nothing that it has accepted.
     Limits {
+        /// Open locations.
+        locations: usize = 10_000,
         /// Open sessions in a location, subagents included.
         sessions: usize = 10_000,
         /// Jobs of a session that run, or have left processes behind.
@@ -75,13 +77,16 @@ settings! {
         calls: Duration = Duration::from_secs(10),
         /// For one hook. The time that an approver takes does not count.
         hook: Duration = Duration::from_secs(10),
+        /// For a job's launch.
+        launch: Duration = Duration::from_secs(60),
         /// For a job that the host stops to end by itself, before force is used.
         grace: Duration = Duration::from_secs(3),
         /// For a job or a turn to stop, after the grace.
         stop: Duration = Duration::from_secs(10),
-        /// For a failing store, before new work is refused. Results are retried without limit.
+        /// For the store. Then new work is refused and a turn fails, but results are still retried.
         store: Duration = Duration::from_secs(10),
-        /// For a session or a location to close, and then again for the host's services.
+        /// For a session or a location to close, and then again for the host's services. Also for
+        /// the cleanup of a tool call or a backend.
         close: Duration = Duration::from_secs(30),
     }
 }

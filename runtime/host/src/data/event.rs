@@ -113,6 +113,9 @@ pub enum Event {
     Result(Box<Outcome>),
     /// News of a running job was recorded in the conversation.
     JobUpdate(Box<JobUpdate>),
+    /// Read from a later release, whose `type` this one does not know. A host never emits it.
+    #[serde(other)]
+    Unknown,
 }
 
 impl Event {

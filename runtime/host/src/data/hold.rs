@@ -65,6 +65,8 @@ impl FromStr for Ceiling {
 pub struct QueryOptions {
     pub(crate) ceiling: Ceiling,
     pub(crate) drain_grace: Option<Duration>,
+    pub(crate) closes_session: bool,
+    pub(crate) ends_on_store_failure: bool,
 }
 
 impl QueryOptions {
@@ -82,6 +84,20 @@ impl QueryOptions {
     /// Ends the hold when the tasks have drained and no turn has begun for this long.
     pub fn drain_grace(mut self, grace: Duration) -> Self {
         self.drain_grace = Some(grace);
+        self
+    }
+
+    /// Makes this the session's last query. The session closes with its end, and the outcome names
+    /// the services that this [stops](crate::Outcome::stopped).
+    pub fn close_session(mut self) -> Self {
+        self.closes_session = true;
+        self
+    }
+
+    /// Ends the hold if a job's ending cannot be stored within the store deadline. Without this,
+    /// the answer is held until the store recovers or the ceiling runs out.
+    pub fn end_on_store_failure(mut self) -> Self {
+        self.ends_on_store_failure = true;
         self
     }
 }

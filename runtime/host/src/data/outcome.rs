@@ -2,8 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::Usage;
-use crate::base::{JobId, SessionId};
+use super::{ToolUse, Usage};
+use crate::base::{ErrorCode, JobId, SessionId};
 
 /// How a turn ended.
 #[derive(Debug, Clone, PartialEq)]
@@ -42,14 +42,27 @@ pub struct Outcome {
     pub is_error: bool,
     /// Why the query ended. Anything but `Settled` means that `text` may be stale.
     pub released: Released,
-    /// The tasks that were still live. All but detached ones were stopped, unless the session was
-    /// only [interrupted](crate::Session::interrupt).
+    /// The tasks that were still live, those of subagents included. All but detached ones were
+    /// stopped, unless the session was only [interrupted](crate::Session::interrupt).
     pub abandoned: Vec<JobId>,
+    /// The services, and the ended jobs with leftover processes, that the query's end stops: those
+    /// of its subagents, and the session's own if it [closes](crate::QueryOptions::close_session).
+    #[serde(default)]
+    pub stopped: Vec<JobId>,
+    /// The detached jobs, tasks or services, that keep running.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub left_running: Vec<JobId>,
+    /// The calls that were still waiting for an approver.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub unapproved: Vec<ToolUse>,
     /// What the query cost, subagents included.
     pub usage: Usage,
-    /// Why the backend ended, if it failed.
+    /// The limit or the failure that ended the query, if one did.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
+    /// That error's code.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub code: Option<ErrorCode>,
 }
 
 impl Outcome {
@@ -70,7 +83,7 @@ pub enum Released {
     Ceiling,
     /// The tasks drained, and no turn began within the drain grace.
     DrainGrace,
-    /// The backend ended.
+    /// The backend ended, a limit was reached, the store failed, or a task's state is unknown.
     Ended,
     /// The session was interrupted or closed, or the query was cancelled.
     Interrupted,

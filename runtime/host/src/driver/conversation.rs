@@ -2,8 +2,10 @@
 //! acknowledges (invariant 8), and runs to its end although the turn is interrupted.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use scopetree::Scope;
+use tokio::time::Instant;
 
 use super::{Receipt, SessionCore};
 use crate::base::Error;
@@ -12,8 +14,13 @@ use crate::state::{Input, State};
 use crate::store::Write;
 
 impl SessionCore {
+    /// The length of the stored conversation.
+    pub(crate) fn length(&self) -> u64 {
+        self.length.load(Ordering::SeqCst)
+    }
+
     pub(crate) async fn last_messages(&self, count: usize) -> Result<Vec<Message>, Error> {
-        let from = self.length.lock().await.saturating_sub(count as u64);
+        let from = self.length().saturating_sub(count as u64);
         self.env.retry_briefly(|| self.env.store.messages(&self.id, from)).await
     }
 
@@ -25,17 +32,16 @@ impl SessionCore {
         receipt: Option<Receipt>,
     ) -> Result<Message, Error> {
         let core = self.clone();
-        let recorded = scope.uninterruptible(async move {
-            let mut length = core.length.lock().await;
+        let recorded = self.write_in_order(scope, async move {
             if let (Message::ToolResult { ended, .. }, Some(receipt)) = (&mut message, &receipt) {
                 *ended = receipt.unheard();
             }
-            core.append(&mut length, &message, Vec::new()).await?;
+            core.append(&message, Vec::new()).await?;
             core.state.update(|state| state.notices_acknowledged(message.ended_jobs()));
             drop(receipt);
             Ok(message)
         });
-        Ok(recorded.await?)
+        recorded.await
     }
 
     /// Moves the inbox into one user message, if it has anything to say.
@@ -44,14 +50,46 @@ impl SessionCore {
         scope: &Scope,
     ) -> Result<Option<Message>, Error> {
         let core = self.clone();
-        Ok(scope.uninterruptible(async move { Ok(core.move_inbox().await?) }).await?)
+        self.write_in_order(scope, async move { core.move_inbox().await }).await
+    }
+
+    /// Runs `write` at the front of the session's lane. Past the store deadline the turn fails,
+    /// and the write goes on without it (rule 2).
+    async fn write_in_order<T: Send + 'static>(
+        self: &Arc<Self>,
+        scope: &Scope,
+        write: impl Future<Output = Result<T, Error>> + Send + 'static,
+    ) -> Result<T, Error> {
+        let (core, lane, began) = (self.clone(), self.lane.clone(), Instant::now());
+        let write = async move {
+            let _front = lane.front().await;
+            write.await
+        };
+        let waited = scope.uninterruptible(async move {
+            let written = core.env.wait_or_hand_off(core.env.store_wait(), write).await;
+            Ok(written.unwrap_or_else(|| Err(core.write_is_overdue(began))))
+        });
+        waited.await?
+    }
+
+    fn write_is_overdue(self: Arc<Self>, began: Instant) -> Error {
+        let error = self.env.store_overdue(began);
+        self.state.update(|state| state.write_overdue(error.clone()));
+        self.env.writers.clone().fork("overdue write", async move |_| {
+            // The write is ahead of this in the lane.
+            let _front = self.lane.front().await;
+            self.state.update(State::overdue_write_ended);
+            Ok(())
+        });
+        error
     }
 
     async fn move_inbox(self: &Arc<Self>) -> Result<Option<Message>, Error> {
-        let mut length = self.length.lock().await;
         let limit = self.env.limits.messages;
-        if *length >= limit as u64 {
-            return Err(Error::limit("messages in a conversation", limit, "start a new session"));
+        if self.length() >= limit as u64 {
+            let error = Error::limit("messages in a conversation", limit, "start a new session");
+            self.state.update(|state| state.fail_query(error.clone()));
+            return Err(error);
         }
         let Some(input) = self.state.update(State::reserve_input) else { return Ok(None) };
         let _receipt =
@@ -63,23 +101,18 @@ impl SessionCore {
         if let Some(message) = &message {
             let fired = input.wakes.iter().map(|wake| Write::RemoveWake(wake.id.clone()));
             let writes = fired.chain(next.iter().cloned().map(Write::PutWake)).collect();
-            self.append(&mut length, message, writes).await?;
+            self.append(message, writes).await?;
         }
         self.state.update(|state| state.input_stored(&input, next));
         Ok(message)
     }
 
-    async fn append(
-        &self,
-        length: &mut u64,
-        message: &Message,
-        mut writes: Vec<Write>,
-    ) -> Result<(), Error> {
+    async fn append(&self, message: &Message, mut writes: Vec<Write>) -> Result<(), Error> {
         let session = self.id.clone();
-        writes.push(Write::Append { session, number: *length, message: message.clone() });
+        writes.push(Write::Append { session, number: self.length(), message: message.clone() });
         writes.extend(message.ended_jobs().iter().cloned().map(Write::Acknowledge));
         self.env.commit_until_stored(&writes).await?;
-        *length += 1;
+        self.length.fetch_add(1, Ordering::SeqCst);
         Ok(())
     }
 }

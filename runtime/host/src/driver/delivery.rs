@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use tokio::time::Instant;
+
 use super::SessionCore;
 use crate::base::{Error, JobId};
 use crate::data::Notice;
@@ -70,6 +72,8 @@ impl Receipt {
     }
 
     /// Marks the endings as heard, for good. It finishes although this future is dropped.
+    ///
+    /// Past the store deadline this is an error, and the host goes on trying.
     pub async fn acknowledge(self) -> Result<(), Error> {
         if let Some(ReservedUpdates(core, batch)) = &self.updates {
             core.state.update(|state| state.updates_delivered(batch));
@@ -79,17 +83,24 @@ impl Receipt {
         }
         // It closes after the scope of outside calls, whose last replies are acknowledged too.
         let scope = self.core.jobs_scope.clone();
-        let acknowledged = scope.uninterruptible(async move {
+        let (env, began) = (self.core.env.clone(), Instant::now());
+        let write = async move {
             let heard = self.unheard();
             if !heard.is_empty() {
                 let writes: Vec<_> = heard.iter().cloned().map(Write::Acknowledge).collect();
+                // In the lane, so that the session is not released before this is stored.
+                let _front = self.core.lane.front().await;
                 self.core.env.commit_until_stored(&writes).await?;
                 self.core.state.update(|state| state.notices_acknowledged(&heard));
             }
             drop(self);
             Ok(())
+        };
+        let waited = scope.uninterruptible(async move {
+            let written = env.wait_or_hand_off(env.store_wait(), write).await;
+            Ok(written.unwrap_or_else(|| Err(env.store_overdue(began))))
         });
-        Ok(acknowledged.await?)
+        waited.await?
     }
 
     /// Those of its jobs that nothing has acknowledged yet.

@@ -5,23 +5,22 @@ mod conversation;
 mod delivery;
 mod events;
 mod observer;
-mod orphans;
 mod query;
 mod wakes;
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 
 use scopetree::Scope;
 
 pub use self::delivery::Receipt;
 pub(crate) use self::delivery::Watch;
 pub use self::events::Events;
-pub(crate) use self::observer::Observer;
-pub(crate) use self::orphans::left_under;
+pub(crate) use self::observer::{Heir, Observer};
 pub use self::query::Query;
-use crate::base::{Monitor, SessionId};
+use crate::base::{Error, Monitor, SessionId};
 use crate::data::Event;
-use crate::env::Env;
+use crate::env::{Env, Lane};
 use crate::state::{Queue, State};
 
 /// The part of a session that the drivers need. It knows nothing of plugins, tools or backends.
@@ -34,11 +33,26 @@ pub(crate) struct SessionCore {
     pub(crate) jobs_scope: Scope,
     /// Holds the backend, the query's fiber, outside calls and the timers.
     pub(crate) work_scope: Scope,
-    /// The length of the stored conversation. Whoever appends holds this.
-    pub(crate) length: tokio::sync::Mutex<u64>,
+    /// The top-level session, if this one runs as a subagent.
+    pub(crate) root: Option<Arc<SessionCore>>,
+    /// Orders the writes of its record, its conversation and its wakes.
+    pub(crate) lane: Lane,
+    /// The length of the stored conversation. It changes only at the front of the lane.
+    pub(crate) length: AtomicU64,
 }
 
 impl SessionCore {
+    /// The top-level session of its tree, which may be itself.
+    pub(crate) fn top(self: &Arc<Self>) -> &Arc<Self> {
+        self.root.as_ref().unwrap_or(self)
+    }
+
+    pub(crate) fn count_model_call(&self) -> Result<(), Error> {
+        let of_tree = |root: &Arc<Self>| root.state.update(State::count_in_query);
+        let of_tree = self.root.as_ref().map_or(Ok(()), of_tree);
+        self.state.update(|state| state.count_model_call(of_tree))
+    }
+
     /// Waits until the query's consumer, if there is one, can take more events.
     pub(crate) async fn wait_for_capacity(&self) {
         match self.state.read(|state| state.queue().cloned()) {

@@ -7,7 +7,7 @@ use std::task::{Context, Poll};
 use futures::stream::{BoxStream, Stream, StreamExt};
 
 use super::SessionCore;
-use crate::base::{Error, sleep_until};
+use crate::base::{Error, expiry, within};
 use crate::data::{Event, Outcome, QueryOptions};
 use crate::job::Stop;
 use crate::state::{Outlook, Queue, SharedQueue, State, ToStop};
@@ -33,9 +33,13 @@ impl Query {
     ) -> Result<Self, Error> {
         let queue = core.state.update_when(|state| state.begin_query(&prompt, &options)).await?;
         let query = Self::new(core.clone(), queue.clone());
-        let driven = core.clone();
+        let driver = Driver { core: core.clone(), queue };
         core.work_scope.fork("query", async move |_| {
-            drive(&driven, &queue).await;
+            drive(&driver.core, &driver.queue).await;
+            if options.closes_session {
+                driver.core.scope.request_close();
+            }
+            drop(driver);
             Ok(())
         });
         Ok(query)
@@ -102,18 +106,33 @@ impl std::fmt::Debug for Query {
     }
 }
 
+/// Gives the result even if the query's fiber is closed first, however long the rest of the
+/// session's close then takes.
+struct Driver {
+    core: Arc<SessionCore>,
+    queue: SharedQueue,
+}
+
+impl Drop for Driver {
+    fn drop(&mut self) {
+        self.core.state.update(|state| {
+            state.cancel_query(&self.queue);
+            state.query_stopped(&self.queue);
+        });
+    }
+}
+
 async fn drive(core: &SessionCore, queue: &SharedQueue) {
     let outlook = |state: &State| state.outlook(queue);
     while let seen @ Outlook::Open(deadline) = core.state.read(outlook) {
         tokio::select! {
             biased;
             () = core.state.until(|state| outlook(state) != seen) => {}
-            () = sleep_until(deadline) => core.state.update(State::fire_timers),
+            () = expiry(deadline) => core.state.update(State::fire_timers),
         }
     }
     if core.state.read(outlook) == Outlook::Stopping {
         stop_work(core, queue).await;
-        core.state.update(|state| state.query_stopped(queue));
     }
 }
 
@@ -122,7 +141,7 @@ async fn stop_work(core: &SessionCore, queue: &SharedQueue) {
     let limit = deadlines.grace.saturating_add(deadlines.stop);
     let Some(ToStop { connection, jobs }) = core.state.read(|state| state.work_to_stop(queue))
     else {
-        let _ = tokio::time::timeout(limit, core.state.until(|state| !state.is_in_turn())).await;
+        within(limit, core.state.until(|state| !state.is_in_turn())).await;
         return;
     };
     if let Some(connection) = &connection {
@@ -134,10 +153,11 @@ async fn stop_work(core: &SessionCore, queue: &SharedQueue) {
     let stopped = async {
         core.state.until(|state| !state.is_connected()).await;
         for job in &jobs {
-            job.ended().await;
+            // A store that fails has been reported already.
+            let _ = job.end_stored().await;
         }
     };
-    if tokio::time::timeout(limit, stopped).await.is_err() {
+    if within(limit, stopped).await.is_none() {
         core.state.update(|state| state.warn(format!("some work had not stopped after {limit:?}")));
     }
 }

@@ -9,14 +9,14 @@ use crate::state::State;
 use crate::store::Write;
 
 impl SessionCore {
-    /// Stores the difference that `edit` makes. The conversation's lock keeps a firing out.
+    /// Stores the difference that `edit` makes. The session's lane keeps a firing out.
     pub(crate) async fn edit_wakes<T: Send + 'static>(
         self: &Arc<Self>,
         edit: impl FnOnce(&mut Vec<Wake>) -> Result<T, Error> + Send + 'static,
     ) -> Result<T, Error> {
         let core = self.clone();
         let edited = async move {
-            let _firing = core.length.lock().await;
+            let front = core.env.front_of(&core.lane).await?;
             let old = core.state.read(State::wakes);
             let mut new = old.clone();
             let result = edit(&mut new)?;
@@ -25,7 +25,7 @@ impl SessionCore {
             }
             let writes = difference(&old, &new);
             if !writes.is_empty() {
-                core.env.commit_or_refuse(&writes).await?;
+                core.env.commit_or_refuse(front.clone(), writes, difference(&new, &old)).await?;
             }
             core.state.update(|state| state.wakes_stored(new));
             Ok(result)

@@ -2,21 +2,25 @@
 //! which for these may be never, so retention would not count them.
 
 use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
 
 use crate::base::JobId;
 use crate::env::Env;
 use crate::store::{JobFilter, JobQuery, JobRecord, Write};
 
 /// Stores the size of each such log, and returns the jobs that have one.
-pub(super) async fn measure(env: &Env) -> anyhow::Result<HashSet<JobId>> {
+pub(super) async fn measure(env: &Arc<Env>) -> anyhow::Result<HashSet<JobId>> {
     let (mut jobs, mut writes, mut is_closed) = (HashSet::new(), Vec::new(), HashMap::new());
     // Any other job can only end, and a stored ending stands, so no claim is needed to write it.
-    let running = env.store.jobs(&JobQuery::new(JobFilter::Running)).await?;
-    for job in running.into_iter().filter(|job| !job.recoverable) {
-        let file_bytes = env.files.size_of_logs(&job.status.job);
-        if file_bytes == 0 {
-            continue;
-        }
+    let mut running = env.store.jobs(&JobQuery::new(JobFilter::Running)).await?;
+    running.retain(|job| !job.recoverable);
+    if running.is_empty() {
+        return Ok(jobs);
+    }
+    let host = env.clone();
+    let with_size = move |job: JobRecord| (host.files.size_of_logs(&job.status.job), job);
+    let sizes = env.blocking.run(|| running.into_iter().map(with_size).collect::<Vec<_>>()).await;
+    for (file_bytes, job) in sizes.into_iter().flatten().filter(|(bytes, _)| *bytes > 0) {
         if !is_closed.contains_key(&job.session) {
             let session = env.store.session(&job.session).await?;
             is_closed.insert(job.session.clone(), session.is_some_and(|s| s.owner.is_none()));

@@ -1,16 +1,19 @@
 //! Floor 9: the host, which assembles the rest.
 
 mod abandoned_logs;
+mod retention;
 mod snapshot;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use scopetree::{CloseError, RootScope, Scope, ScopeOptions};
 
+use self::retention::prune;
 pub use self::snapshot::{Blocker, HostSnapshot, LocationSnapshot, SessionSnapshot};
-use crate::base::{Clock, Deadlines, Error, ErrorCode, HostId, Limits, SessionId};
+use crate::base::{Blocking, Clock, Deadlines, Error, ErrorCode, HostId, Limits, SessionId};
 use crate::env::{Env, JobFiles};
 use crate::location::{Location, Locations};
 use crate::store::{MemoryStore, Retention, Store};
@@ -32,6 +35,8 @@ struct Owner {
     scope: Scope,
     locations: Arc<Locations>,
     retention: Retention,
+    /// Whether `Host::close` has done the work of the scope's finalizer.
+    closed_in_order: Arc<AtomicBool>,
     _root: Option<RootScope>,
 }
 
@@ -41,27 +46,11 @@ impl Drop for Owner {
     }
 }
 
-async fn prune(env: &Arc<Env>, retention: &Retention) -> Result<(), Error> {
-    let (observers, env, retention) = (&env.observers, env.clone(), retention.clone());
-    // Once the records are gone, nothing would find the files again.
-    let pruned = observers.uninterruptible(async move {
-        let abandoned = abandoned_logs::measure(&env).await;
-        let jobs = env.store.prune(&retention, env.clock.now_ms()).await.map_err(Error::store)?;
-        let mut removals = Vec::new();
-        for job in jobs {
-            let awaits_recovery = abandoned.as_ref().is_ok_and(|jobs| jobs.contains(&job))
-                && env.store.job(&job).await.is_ok_and(|record| record.is_some());
-            let remove = if awaits_recovery { JobFiles::empty_logs } else { JobFiles::remove };
-            removals.push((remove, job));
-        }
-        if !removals.is_empty() {
-            let remove_all =
-                move || removals.iter().for_each(|(remove, job)| remove(&env.files, job));
-            tokio::task::spawn_blocking(remove_all).await?;
-        }
-        abandoned.map(drop)
-    });
-    Ok(pruned.await?)
+/// Closes the locations and then the services, each within the close deadline (rule 2). Closing the
+/// services ends the retries that the locations may be waiting for.
+async fn close_in_order(env: &Env, locations: &Scope) -> Result<(), CloseError> {
+    let closed = locations.close_within(env.deadlines.close).await;
+    closed.and(env.services.close_within(env.deadlines.close).await)
 }
 
 impl Host {
@@ -72,6 +61,7 @@ impl Host {
             state_dir: None,
             parent: None,
             clock: Clock::System,
+            blocking: Blocking::Pool,
             limits: Limits::new(),
             deadlines: Deadlines::new(),
             retention: Retention::new(),
@@ -129,6 +119,9 @@ impl Host {
     ///
     /// On `Ok`, every job's ending is stored and no process is left, detached jobs apart. An error
     /// names what failed or still runs. The close goes on if this future is dropped.
+    ///
+    /// Called from inside the host, as by a tool, a hook or a job, it only requests the close and
+    /// returns `Ok` at once: it could never outwait its own caller.
     pub async fn close(&self) -> Result<(), CloseError> {
         struct CloseAll<'a>(&'a Scope);
         impl Drop for CloseAll<'_> {
@@ -136,14 +129,15 @@ impl Host {
                 self.0.request_close();
             }
         }
-        let (Owner { scope, locations, .. }, deadline) = (&*self.owner, self.env.deadlines.close);
+        let Owner { scope, locations, closed_in_order, .. } = &*self.owner;
         let _all = CloseAll(scope);
         if scope.is_inside() {
             return Ok(());
         }
-        let locations = locations.scope().close_within(deadline).await;
-        locations.and(self.env.services.close_within(deadline).await)?;
-        scope.close_within(deadline).await
+        let closed = close_in_order(&self.env, locations.scope()).await;
+        closed_in_order.store(true, Ordering::Relaxed);
+        closed?;
+        scope.close_within(self.env.deadlines.close).await
     }
 }
 
@@ -155,6 +149,7 @@ pub struct HostBuilder {
     state_dir: Option<PathBuf>,
     parent: Option<Scope>,
     pub(crate) clock: Clock,
+    pub(crate) blocking: Blocking,
     limits: Limits,
     deadlines: Deadlines,
     retention: Retention,
@@ -200,7 +195,7 @@ impl HostBuilder {
 
     /// Starts the host's services. It fails if the store does.
     pub async fn build(self) -> Result<Host, Error> {
-        let Self { store, state_dir, parent, clock, limits, deadlines, retention } = self;
+        let Self { store, state_dir, parent, clock, blocking, limits, deadlines, retention } = self;
         let state_dir = state_dir.map(std::path::absolute).transpose();
         let state_dir =
             state_dir.map_err(|error| Error::invalid(format!("bad state directory: {error}")))?;
@@ -219,28 +214,49 @@ impl HostBuilder {
             store,
             files: JobFiles::new(state_dir.as_deref()),
             clock,
+            blocking,
             limits,
             deadlines,
             observers: services.child("observers"),
+            writers: services.child_with("writers", ScopeOptions::new().parallel()),
+            lanes: Default::default(),
+            last_store_error: Default::default(),
             services,
             sessions: Default::default(),
         });
-        let locations = Locations::new(env.clone(), locations);
-        let owner = Arc::new(Owner { scope, locations, retention: retention.clone(), _root: root });
+        let owner = Arc::new(Owner {
+            scope,
+            locations: Locations::new(env.clone(), locations.clone()),
+            retention: retention.clone(),
+            closed_in_order: Arc::default(),
+            _root: root,
+        });
 
         let leaving = env.clone();
         store_scope.defer(async move |_| {
-            leaving.files.remove_temporary();
-            leaving.store.leave(&leaving.id).await
+            if leaving.files.is_temporary() {
+                let env = leaving.clone();
+                leaving.blocking.run(move || env.files.remove_temporary()).await;
+            }
+            let leave = async { leaving.store.leave(&leaving.id).await };
+            Ok(leaving.call_store(leaving.store_wait(), leave).await?)
         })?;
-        env.store.join(&env.id).await.map_err(Error::store)?;
+        // A parent's close and a drop take the same way as `Host::close`.
+        let (closing, done) = (env.clone(), owner.closed_in_order.clone());
+        owner.scope.defer(async move |_| {
+            if !done.load(Ordering::Relaxed) {
+                close_in_order(&closing, &locations).await?;
+            }
+            Ok(())
+        })?;
+        env.call_store(env.store_wait(), async { env.store.join(&env.id).await }).await?;
         let pruning = env.clone();
         store_scope.fork("retention", async move |_| -> anyhow::Result<()> {
             loop {
                 if let Err(error) = prune(&pruning, &retention).await
                     && !pruning.services.is_closing()
                 {
-                    tracing::warn!("old history was not dropped: {error}");
+                    tracing::warn!("old history has not been dropped: {error}");
                 }
                 tokio::time::sleep(PRUNE_EVERY).await;
             }

@@ -5,7 +5,6 @@ use parking_lot::Mutex;
 use scopetree::{Fiber, Scope};
 
 use super::{Ending, Work};
-use crate::base::unless_interrupted;
 use crate::data::JobState;
 
 /// A future as a job. Its cleanup is over before its end is announced.
@@ -20,10 +19,6 @@ impl FutureWork {
         F: FnOnce(Scope) -> Fut + Send + 'static,
         Fut: Future<Output = anyhow::Result<Ending>> + Send + 'static,
     {
-        let body = async move |scope: Scope| {
-            let result = body(scope.clone()).await;
-            unless_interrupted(&scope, result).await
-        };
         Self { scope: job_scope.clone(), fiber: Mutex::new(Some(job_scope.fork("work", body))) }
     }
 }
@@ -35,6 +30,9 @@ impl Work for FutureWork {
         match fiber.join().await {
             Ok(ending) => ending,
             Err(cause) if cause.is_interrupted() => Ending::new(JobState::Stopped),
+            Err(cause) if cause.is_closed() && self.scope.is_closing() => {
+                Ending::new(JobState::Stopped)
+            }
             Err(cause) => Ending::failed(cause.summary()).text(cause.summary()),
         }
     }

@@ -2,6 +2,7 @@
 
 mod control;
 mod future;
+mod guarded;
 mod output;
 mod spec;
 mod verdict;
@@ -16,13 +17,17 @@ use tokio::time::Instant;
 
 pub use self::control::Control;
 pub(crate) use self::future::FutureWork;
+pub(crate) use self::guarded::GuardedWork;
 use self::output::TextOutput;
 pub use self::output::{Chunk, Output};
 pub use self::spec::JobSpec;
 pub(crate) use self::verdict::{Stop, Verdict};
 pub use self::work::{Ending, ProcessInfo, Progress, Work};
-use crate::base::{Error, JobId, Monitor, SessionId, millis};
+use crate::base::{
+    Blocking, Error, JobId, Monitor, SessionId, deadline_in, dispose, millis, within,
+};
 use crate::data::{JobKind, JobState, JobStatus, Notice, StopOutcome, StopReport};
+use crate::env::{Env, Lane};
 use crate::store::JobRecord;
 
 /// A handle to a job. Dropping it does nothing to the job.
@@ -37,6 +42,11 @@ struct Inner {
     read_cursor: AtomicU64,
     /// Calls and deliveries that may yet carry the ending. While there is one, no notice is sent.
     watchers: AtomicUsize,
+    /// Orders the writes of its record.
+    lane: Lane,
+    /// How long a stop may take after its grace.
+    stop_deadline: Duration,
+    blocking: Blocking,
 }
 
 /// The part of a job that changes.
@@ -45,36 +55,44 @@ struct Changing {
     record: JobRecord,
     verdict: Verdict,
     /// Dropped once nothing of the job is alive.
-    work: Option<Arc<dyn Work>>,
+    work: Option<Arc<GuardedWork>>,
     output: Option<Arc<dyn Output>>,
     observed: bool,
     /// The job's scope, once it has work.
     scope: Option<Scope>,
-    /// How long a stop may take after its grace.
-    stop_deadline: Duration,
+    /// It is over, but the store has not taken its ending within the store deadline.
+    store_error: Option<Error>,
+}
+
+impl Drop for Changing {
+    fn drop(&mut self) {
+        if let Some(output) = self.output.take() {
+            dispose(format_args!("the output of job {}", self.record.status.job), output);
+        }
+    }
 }
 
 impl Job {
     /// A job that an observer is about to take on.
-    pub(crate) fn observed(record: JobRecord, now_ms: u64) -> Self {
-        Self::new(record, now_ms, Verdict::Open, None)
+    pub(crate) fn observed(record: JobRecord, env: &Env) -> Self {
+        Self::new(record, env, Verdict::Open, None)
     }
 
     /// A job that is only known from its record.
-    pub(crate) fn stored(record: JobRecord, now_ms: u64, output: Option<Arc<dyn Output>>) -> Self {
-        Self::new(record, now_ms, Verdict::Natural, output)
+    pub(crate) fn stored(record: JobRecord, env: &Env, output: Option<Arc<dyn Output>>) -> Self {
+        Self::new(record, env, Verdict::Natural, output)
     }
 
     fn new(
         record: JobRecord,
-        now_ms: u64,
+        env: &Env,
         verdict: Verdict,
         output: Option<Arc<dyn Output>>,
     ) -> Self {
         let observed = matches!(verdict, Verdict::Open);
         Self(Arc::new(Inner {
             id: record.status.job.clone(),
-            observed: (Instant::now(), now_ms.saturating_sub(record.started_ms)),
+            observed: (Instant::now(), env.clock.now_ms().saturating_sub(record.started_ms)),
             state: Monitor::new(Changing {
                 record,
                 verdict,
@@ -82,10 +100,13 @@ impl Job {
                 output,
                 observed,
                 scope: None,
-                stop_deadline: Duration::ZERO,
+                store_error: None,
             }),
             read_cursor: AtomicU64::new(0),
             watchers: AtomicUsize::new(0),
+            lane: Lane::default(),
+            stop_deadline: env.deadlines.stop,
+            blocking: env.blocking,
         }))
     }
 
@@ -106,8 +127,20 @@ impl Job {
 
     /// Its status now. Looking acknowledges nothing; see [`ToolCall::report`](crate::ToolCall::report).
     pub fn status(&self) -> JobStatus {
-        let (mut status, work) = self.0.state.read(|s| (s.record.status.clone(), s.work.clone()));
-        let progress = work.map(|work| work.progress()).unwrap_or_default();
+        let work = self.0.state.read(|state| state.work.clone());
+        self.status_with(work.map(|work| work.progress()).unwrap_or_default())
+    }
+
+    /// Its status, with the look at its processes taken off the runtime's threads.
+    pub(crate) async fn look(&self) -> JobStatus {
+        let work = self.0.state.read(|state| state.work.clone()).filter(|work| !work.is_future());
+        let Some(work) = work else { return self.status_with(Progress::default()) };
+        let progress = within(self.0.stop_deadline, self.0.blocking.run(move || work.progress()));
+        self.status_with(progress.await.flatten().unwrap_or_default())
+    }
+
+    fn status_with(&self, progress: Progress) -> JobStatus {
+        let mut status = self.0.state.read(|state| state.record.status.clone());
         status.live_processes = progress.live_processes;
         if !status.state.has_ended() {
             status.duration_ms = self.age_ms();
@@ -151,31 +184,31 @@ impl Job {
     /// a detached job whose session has closed.
     pub async fn ended(&self) -> JobStatus {
         self.0.state.until(|state| !state.observed).await;
-        self.status()
+        self.look().await
+    }
+
+    /// Waits until its end is stored, or until the store has failed to take it in time.
+    pub(crate) async fn end_stored(&self) -> Result<(), Error> {
+        let outcome = |state: &Changing| match &state.store_error {
+            _ if !state.observed => Some(Ok(())),
+            error => error.clone().map(Err),
+        };
+        self.0.state.find(outcome).await
     }
 
     /// Stops the job, by force after `grace`, and waits until its end is stored.
     ///
     /// A job that has ended keeps its state, and what it left behind is stopped. The stop of a
-    /// running job goes on if this future is dropped. A later stop can shorten its grace.
+    /// running job goes on if this future is dropped. A later stop can shorten its grace. If the
+    /// store fails, the stop is [incomplete](StopOutcome::Incomplete) at the store deadline.
     pub async fn stop(&self, grace: Duration) -> StopReport {
         let asked = self.request_stop(Stop::new(grace, None));
-        self.0.state.until(|state| !state.observed).await;
-        let (work, scope, limit) = self.0.state.read(|state| {
-            (state.work.clone(), state.scope.clone(), grace.saturating_add(state.stop_deadline))
-        });
-        let survivors = match work {
-            _ if asked => self.status().survivors,
-            Some(work) => tokio::time::timeout(limit, work.stop(grace))
-                .await
-                .unwrap_or_else(|_| vec![format!("{} (no end in {limit:?})", self.id())]),
-            _ if self.state().has_ended() && scope.is_some_and(|scope| !scope.is_closed()) => {
-                self.status().survivors
-            }
-            _ if self.state().has_ended() => Vec::new(),
-            _ => vec![format!("{}, which this host does not observe", self.id())],
+        let survivors = match self.end_stored().await {
+            Err(error) => vec![format!("{}, whose ending is not stored: {error}", self.id())],
+            Ok(()) if asked && self.state().has_ended() => self.record().status.survivors,
+            Ok(()) => self.stop_leftovers(grace).await,
         };
-        let status = self.status();
+        let status = self.look().await;
         let outcome = if !survivors.is_empty() {
             StopOutcome::Incomplete
         } else if asked {
@@ -184,6 +217,22 @@ impl Job {
             StopOutcome::AlreadyEnded
         };
         StopReport { status, outcome, survivors }
+    }
+
+    /// Stops what a job that nothing observes has left behind, and names what survives.
+    async fn stop_leftovers(&self, grace: Duration) -> Vec<String> {
+        let (work, scope) = self.0.state.read(|state| (state.work.clone(), state.scope.clone()));
+        if let Some(work) = work {
+            let limit = grace.saturating_add(self.0.stop_deadline);
+            let overdue = || vec![format!("{} (no end in {limit:?})", self.id())];
+            within(limit, work.stop(grace)).await.unwrap_or_else(overdue)
+        } else if !self.state().has_ended() {
+            vec![format!("{}, which this host does not observe", self.id())]
+        } else if scope.is_some_and(|scope| !scope.is_closed()) {
+            self.record().status.survivors
+        } else {
+            Vec::new()
+        }
     }
 
     /// Sends it input, and then the end of input if `eof` is set.
@@ -219,21 +268,43 @@ impl Job {
         })
     }
 
+    pub(crate) fn is_subagent(&self) -> bool {
+        self.0.state.read(|state| state.record.subagent_session().is_some())
+    }
+
     pub(crate) fn is_detached(&self) -> bool {
         self.0.state.read(|state| state.record.status.detached)
     }
 
     /// Holds its notice back until [`unwatch`](Self::unwatch).
     pub(crate) fn watch(&self) {
-        self.0.watchers.fetch_add(1, Ordering::SeqCst);
+        self.0.state.update(|_| self.0.watchers.fetch_add(1, Ordering::SeqCst));
     }
 
     pub(crate) fn unwatch(&self) {
-        self.0.watchers.fetch_sub(1, Ordering::SeqCst);
+        self.0.state.update(|_| self.0.watchers.fetch_sub(1, Ordering::SeqCst));
     }
 
     pub(crate) fn is_watched(&self) -> bool {
         self.0.watchers.load(Ordering::SeqCst) > 0
+    }
+
+    /// Waits until [`is_watched`](Self::is_watched) gives `watched`.
+    pub(crate) async fn until_watched_is(&self, watched: bool) {
+        self.0.state.until(|_| self.is_watched() == watched).await;
+    }
+
+    pub(crate) fn lane(&self) -> &Lane {
+        &self.0.lane
+    }
+
+    /// When its timeout runs out, which for a recovered job may be in the past.
+    pub(crate) fn deadline(&self) -> Option<Instant> {
+        let limit_ms = self.0.state.read(|state| state.record.timeout_ms)?;
+        let (since, age_then) = self.0.observed;
+        let overrun = Duration::from_millis(age_then.saturating_sub(limit_ms));
+        let left = Duration::from_millis(limit_ms.saturating_sub(age_then));
+        deadline_in(left).map(|_| since.checked_sub(overrun).unwrap_or(since) + left)
     }
 
     pub(crate) fn age_ms(&self) -> u64 {

@@ -5,9 +5,11 @@ use std::time::Duration;
 
 use scopetree::Scope;
 
-use super::{Changing, Ending, Job, Output, Work};
+use super::{Changing, Ending, GuardedWork, Job, Output};
+use crate::base::Error;
 use crate::data::{JobKind, JobState};
-use crate::store::JobRecord;
+use crate::env::Env;
+use crate::store::{JobRecord, Write};
 
 /// The one atomic transition: whichever leaves `Open` first decides the job's state.
 #[derive(Debug, Clone)]
@@ -95,11 +97,10 @@ impl Job {
             .update(|state| state.record.foreground &= state.record.status.state.has_ended());
     }
 
-    pub(crate) fn set_work(&self, work: Arc<dyn Work>, scope: Scope, stop_deadline: Duration) {
+    pub(crate) fn set_work(&self, work: Arc<GuardedWork>, scope: Scope) {
         self.0.state.update(|state| {
             state.work = Some(work);
             state.scope = Some(scope);
-            state.stop_deadline = stop_deadline;
         });
     }
 
@@ -110,6 +111,29 @@ impl Job {
     /// Its own output, as opposed to its text.
     pub(crate) fn kept_output(&self) -> Option<Arc<dyn Output>> {
         self.0.state.read(|state| state.output.clone())
+    }
+
+    /// Stores the record of a job that runs: its kind, and the intent to stop it. It is read when
+    /// its write's turn comes, so that neither change can erase the other.
+    pub(crate) async fn store_running(&self, env: &Arc<Env>, wait: Duration) {
+        let (job, writer) = (self.clone(), env.clone());
+        let write = async move {
+            let _front = job.lane().front().await;
+            let (record, observed) = job.0.state.read(|state| {
+                let mut record = state.record.clone();
+                record.stopping |= matches!(state.verdict, Verdict::Stop(_));
+                (record, state.observed)
+            });
+            if observed && !record.status.state.has_ended() {
+                let _ = writer.try_to_commit(&[Write::PutJob(record.into())]).await;
+            }
+        };
+        env.wait_or_hand_off(wait, write).await;
+    }
+
+    /// Says whether this is news.
+    pub(crate) fn mark_unstored(&self, error: Error) -> bool {
+        self.0.state.update(|state| state.store_error.replace(error).is_none())
     }
 
     /// Shows an ending that is stored (invariant 6).
@@ -129,7 +153,7 @@ impl Job {
     }
 
     /// Nothing observes it any more. Returns its work, to be dropped outside the lock.
-    pub(crate) fn let_go(&self) -> Option<Arc<dyn Work>> {
+    pub(crate) fn let_go(&self) -> Option<Arc<GuardedWork>> {
         self.0.state.update(|state| {
             state.observed = false;
             state.work.take()

@@ -5,8 +5,8 @@ use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 
 use super::Output;
-use crate::base::{Error, ErrorCode};
-use crate::data::JobState;
+use crate::base::{Error, ErrorCode, millis, shorten};
+use crate::data::{JobState, JobStatus};
 
 const HOST_DIED: &str = "its host died while it ran; it was not run again";
 
@@ -105,6 +105,18 @@ impl Ending {
             duration: None,
             survivors: Vec::new(),
         }
+    }
+
+    /// Makes `status` final. What this does not say stays as it was last seen.
+    pub(crate) fn apply_to(&self, status: &mut JobStatus) {
+        const REASON_BYTES: usize = 4 << 10;
+        status.state = self.state;
+        status.survivors = self.survivors.clone();
+        status.reason = self.reason.as_ref().map(|why| shorten(why, REASON_BYTES).into_owned());
+        status.exit_code = self.exit_code.or(status.exit_code);
+        status.signal = self.signal.or(status.signal);
+        status.leader_exited = status.exit_code.or(status.signal).is_some();
+        status.duration_ms = self.duration.map_or(status.duration_ms, millis);
     }
 
     /// A success with this answer.

@@ -2,8 +2,10 @@
 
 use std::time::Duration;
 
+use scopetree::{Cause, Schedule};
+
 use super::Location;
-use crate::base::{ErrorCode, SessionId};
+use crate::base::{Error, ErrorCode, SessionId};
 use crate::session::{Session, SessionOptions};
 
 impl Location {
@@ -14,12 +16,12 @@ impl Location {
         self.0.sessions_scope.fork("resume for wakes", async move |_| -> anyhow::Result<()> {
             loop {
                 let env = location.env();
-                let due = env.store.due_wakes(location.cwd(), env.clock.now_ms()).await;
-                for wake in due
-                    .unwrap_or_default()
-                    .iter()
-                    .filter(|wake| location.session(&wake.session).is_none())
-                {
+                let due = || env.store.due_wakes(location.cwd(), env.clock.now_ms());
+                let due = env.retry_briefly(due).await.unwrap_or_else(|error| {
+                    tracing::warn!("the wakes of closed sessions cannot fire: {error}");
+                    Vec::new()
+                });
+                for wake in due.iter().filter(|wake| location.session(&wake.session).is_none()) {
                     location.resume_for_wake(&wake.session, &options).await;
                 }
                 tokio::time::sleep(Duration::from_secs(1)).await;
@@ -51,7 +53,11 @@ impl Location {
 
     async fn resume_for_wake(&self, id: &SessionId, options: &SessionOptions) {
         let options = SessionOptions { paused: false, ..options.clone() };
-        if let Err(error) = self.resume(id, options).await
+        // Nothing else may come back to this wake, so a store that fails is waited out.
+        let store_failed = |cause: &Cause| cause.find().map(Error::code) == Some(ErrorCode::Store);
+        let schedule = Schedule::spaced(Duration::from_secs(1)).while_error(store_failed);
+        let resume = move |_| async move { Ok(self.resume(id, options).await?) };
+        if let Err(error) = self.0.sessions_scope.retry(schedule, resume).await.map_err(Error::from)
             && !matches!(error.code(), ErrorCode::Busy | ErrorCode::Closed)
         {
             tracing::warn!(session = %id, "cannot resume the session for its wake: {error}");

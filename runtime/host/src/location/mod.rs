@@ -12,11 +12,11 @@ use parking_lot::Mutex;
 use scopetree::{CloseError, Fiber, Scope, ScopeOptions};
 
 pub(crate) use self::open::Locations;
-use crate::base::{Error, ErrorCode, SessionId};
+use crate::base::{Error, ErrorCode, SessionId, within};
 use crate::data::{Event, Offer, PluginInfo, Rebuild, ToolSpec};
 use crate::env::Env;
 use crate::plugin::{Lease, PluginEntry, Plugins, Registry};
-use crate::session::{Origin, Runner, Session, SessionOptions};
+use crate::session::{Lineage, Origin, Runner, Session, SessionOptions};
 
 /// One working directory's plugins and sessions. Nothing that happens in one touches another.
 #[derive(Clone)]
@@ -117,17 +117,17 @@ impl Location {
     /// taken up again. Notices from before wait for the next turn, and start none. A session that
     /// another live host has open, or whose close is overdue, is [`Busy`](ErrorCode::Busy).
     pub async fn resume(&self, id: &SessionId, options: SessionOptions) -> Result<Session, Error> {
-        let _turn = self.turn_to_open(id).await;
+        let _turn = self.turn_to_open(id).await?;
         if let Some(session) = self.session(id).filter(|session| !session.is_closing()) {
             return Ok(session);
         }
         let env = self.env();
-        if let Some(record) = env.retry_briefly(|| env.store.session(id)).await?
-            && record.cwd != self.cwd()
-        {
+        let record = env.retry_briefly(|| env.store.session(id)).await?;
+        if let Some(record) = record.as_ref().filter(|record| record.cwd != self.cwd()) {
             let (theirs, ours) = (record.cwd.display(), self.cwd().display());
             return Err(Error::invalid(format!("session {id} belongs to {theirs}, not to {ours}")));
         }
+        let lineage = self.lineage(id, record.and_then(|record| record.parent)).await?;
         // It is closing: here, or with the location that this one has replaced.
         let closing = env.sessions.lock().get(id).cloned().filter(|_| !self.is_closing());
         if let Some(scope) = closing
@@ -135,16 +135,34 @@ impl Location {
         {
             return Err(Error::new(ErrorCode::Busy, format!("session {id} is still closing")));
         }
-        Session::open(self, &self.0.sessions_scope, Origin::Stored(id.clone()), options).await
+        Session::open(self, &self.0.sessions_scope, Origin::Stored(lineage), options).await
     }
 
-    async fn turn_to_open(&self, id: &SessionId) -> tokio::sync::OwnedMutexGuard<()> {
+    /// Counts a session's ancestors, as far as the limit on depth makes that matter.
+    async fn lineage(&self, id: &SessionId, parent: Option<SessionId>) -> Result<Lineage, Error> {
+        let (env, mut next, mut depth) = (self.env(), parent.clone(), 0);
+        while let Some(ancestor) = next.filter(|_| depth < env.limits.subagent_depth) {
+            let record = env.retry_briefly(|| env.store.session(&ancestor)).await?;
+            next = record.and_then(|record| record.parent);
+            depth += 1;
+        }
+        Ok(Lineage { id: id.clone(), parent, depth })
+    }
+
+    async fn turn_to_open(
+        &self,
+        id: &SessionId,
+    ) -> Result<tokio::sync::OwnedMutexGuard<()>, Error> {
         let turn = {
             let mut resuming = self.0.resuming.lock();
             resuming.retain(|_, turn| Arc::strong_count(turn) > 1);
             resuming.entry(id.clone()).or_default().clone()
         };
-        turn.lock_owned().await
+        let deadlines = &self.env().deadlines;
+        let waited =
+            within(deadlines.activation.saturating_add(deadlines.close), turn.lock_owned());
+        let busy = || Error::new(ErrorCode::Busy, format!("session {id} is still being opened"));
+        waited.await.ok_or_else(busy)
     }
 
     /// An open session.
@@ -183,25 +201,21 @@ impl Location {
     }
 
     pub(crate) fn register(&self, session: &Session, scope: &Scope) -> Result<(), Error> {
-        let mut in_host = self.env().sessions.lock();
         let (mut sessions, limit) = (self.0.sessions.lock(), self.env().limits.sessions);
-        if in_host.contains_key(session.id()) {
-            return Err(Error::new(
-                ErrorCode::Busy,
-                format!("session {} is already open", session.id()),
-            ));
-        }
-        if sessions.len() >= limit {
+        if sessions.len() >= limit && !sessions.contains_key(session.id()) {
             return Err(Error::limit("open sessions", limit, "close one first"));
         }
-        in_host.insert(session.id().clone(), scope.clone());
+        if !self.env().mark_open(session.id(), scope) {
+            let message = format!("session {} is already open", session.id());
+            return Err(Error::new(ErrorCode::Busy, message));
+        }
         sessions.insert(session.id().clone(), session.clone());
         Ok(())
     }
 
     pub(crate) fn unregister(&self, id: &SessionId) {
         let _session = self.0.sessions.lock().remove(id);
-        self.env().sessions.lock().remove(id);
+        self.env().mark_closed(id);
     }
 
     pub(crate) fn broadcast(&self, event: &Event) {

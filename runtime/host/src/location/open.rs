@@ -37,6 +37,10 @@ impl Locations {
         if let Some(location) = open.get(&cwd).filter(|location| !location.is_closing()) {
             return Ok(location.clone());
         }
+        let limit = self.env.limits.locations;
+        if open.len() >= limit && !open.contains_key(&cwd) {
+            return Err(Error::limit("open locations", limit, "close one first"));
+        }
         let location = Location::new(self.env.clone(), self.clone(), cwd.clone())?;
         open.insert(cwd, location.clone());
         Ok(location)

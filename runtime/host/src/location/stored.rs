@@ -1,13 +1,13 @@
 //! The jobs of sessions that are not open.
 
-use std::collections::HashSet;
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::Location;
 use crate::base::{Error, ErrorCode, SessionId, shorten};
 use crate::data::JobStatus;
 use crate::job::{Job, Output};
-use crate::session::{Origin, Session, SessionOptions};
+use crate::session::{Lineage, Origin, Session, SessionOptions};
 use crate::store::{JobFilter, JobQuery, JobRecord};
 
 impl Location {
@@ -19,7 +19,7 @@ impl Location {
         let mut alive = Vec::new();
         let (env, running) = (self.env(), JobQuery::new(JobFilter::Running));
         let jobs = env.retry_briefly(|| env.store.jobs(&running)).await?;
-        for id in jobs.into_iter().map(|job| job.session).collect::<HashSet<_>>() {
+        for id in jobs.into_iter().map(|job| job.session).collect::<BTreeSet<_>>() {
             alive.extend(self.settle_session(&id).await?);
         }
         Ok(alive)
@@ -30,7 +30,7 @@ impl Location {
         let env = self.env();
         let record = env.retry_briefly(|| env.store.session(id)).await?;
         match record.filter(|record| record.owner.is_none() && record.cwd == self.cwd()) {
-            Some(record) => self.settle(record.id).await,
+            Some(record) => self.settle(self.lineage(id, record.parent).await?).await,
             None => Ok(Vec::new()),
         }
     }
@@ -47,18 +47,19 @@ impl Location {
         }
     }
 
-    async fn settle(&self, id: SessionId) -> Result<Vec<JobStatus>, Error> {
-        let _turn = self.turn_to_open(&id).await;
+    async fn settle(&self, session: Lineage) -> Result<Vec<JobStatus>, Error> {
+        let _turn = self.turn_to_open(&session.id).await?;
         match Session::open(
             self,
             &self.0.sessions_scope,
-            Origin::Inspected(id),
+            Origin::Inspected(session),
             SessionOptions::new(),
         )
         .await
         {
             Ok(session) => {
-                let mut alive: Vec<_> = session.live_jobs().iter().map(Job::status).collect();
+                let jobs = session.live_jobs();
+                let mut alive = futures::future::join_all(jobs.iter().map(Job::look)).await;
                 alive.retain(|status| !status.state.has_ended());
                 session.close().await.map_err(|error| Error::new(ErrorCode::Failed, error))?;
                 Ok(alive)
@@ -70,7 +71,7 @@ impl Location {
 
     pub(crate) async fn stored_job(&self, record: JobRecord) -> Job {
         let output = self.stored_output(&record).await;
-        Job::stored(record, self.env().clock.now_ms(), output)
+        Job::stored(record, self.env(), output)
     }
 
     pub(crate) async fn stored_output(&self, record: &JobRecord) -> Option<Arc<dyn Output>> {

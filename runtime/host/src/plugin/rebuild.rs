@@ -10,7 +10,7 @@ use tokio::sync::{mpsc, oneshot};
 
 use super::registry::in_plugin_code;
 use super::{Activation, Gate, PluginEntry, Registry, as_plugin_code};
-use crate::base::Error;
+use crate::base::{Error, within};
 use crate::data::{Event, PluginInfo, PluginProblem, Rebuild};
 use crate::location::Location;
 
@@ -206,15 +206,15 @@ impl Plugins {
         let fiber = scope.fork("activate", async move |_| {
             as_plugin_code(earlier, plugin.activate(handle)).await
         });
-        let result = tokio::time::timeout(deadlines.activation, fiber.join()).await;
+        let result = within(deadlines.activation, fiber.join()).await;
         let registry = activation.seal();
         let mut error = match result {
-            Ok(Ok(())) => {
+            Some(Ok(())) => {
                 (slot.running, slot.registry) = (Some(scope), Arc::new(registry));
                 return Ok(());
             }
-            Ok(Err(cause)) => cause.summary(),
-            Err(_) => format!("it did not activate within {:?}", deadlines.activation),
+            Some(Err(cause)) => cause.summary(),
+            None => format!("it did not activate within {:?}", deadlines.activation),
         };
         if let Err(rollback) = scope.close_within(deadlines.teardown).await {
             error += &format!("; its rollback went wrong: {rollback}");

@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use futures::future::BoxFuture;
 use scopetree::Services;
-use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::dispose::dispose;
+use crate::base::Monitor;
 use crate::data::{Decision, ToolResult, ToolSpec, ToolUse};
 use crate::session::Runner;
 use crate::tool::{Tool, ToolCall};
@@ -20,7 +20,7 @@ type AfterFn =
     dyn Fn(ToolCall, ToolUse, ToolResult) -> BoxFuture<'static, anyhow::Result<()>> + Send + Sync;
 
 /// All that a run of plugins has registered. Each activation extends a copy of the one before,
-/// so dropping a suffix withdraws exactly its registrations.
+/// so dropping a suffix withdraws exactly its registrations (invariant 10).
 #[derive(Clone, Default)]
 pub(crate) struct Registry {
     pub(crate) tools: Vec<Tool>,
@@ -98,25 +98,20 @@ impl Lease {
 }
 
 /// Lets calls in, except during a rebuild.
-pub(crate) struct Gate(watch::Sender<Option<Arc<Generation>>>);
+pub(crate) struct Gate(Monitor<Option<Arc<Generation>>>);
 
 impl Gate {
     pub(crate) fn new() -> Self {
-        Self(watch::Sender::new(Some(Arc::default())))
+        Self(Monitor::new(Some(Arc::default())))
     }
 
     pub(crate) async fn enter(&self) -> Lease {
-        let mut changes = self.0.subscribe();
-        loop {
-            // Counted under the borrow, so that `shut` cannot miss this call.
-            if let Some(generation) = &*changes.borrow_and_update() {
-                return Lease {
-                    generation: generation.clone(),
-                    _counted: generation.calls.token(),
-                };
-            }
-            let _ = changes.changed().await;
-        }
+        // Counted under the lock, so that `shut` cannot miss this call.
+        let lease = |generation: &Arc<Generation>| Lease {
+            generation: generation.clone(),
+            _counted: generation.calls.token(),
+        };
+        self.0.find(|open| open.as_ref().map(lease)).await
     }
 
     /// The registry, to look at. Plugin code gets its own, since a rebuild may be waiting for it.
@@ -130,7 +125,7 @@ impl Gate {
     /// Keeps new calls out, and gives those in flight until `deadline`.
     pub(super) async fn shut(&self, deadline: Duration) {
         const UNWIND: Duration = Duration::from_secs(1);
-        let Some(generation) = self.0.send_replace(None) else { return };
+        let Some(generation) = self.0.update(Option::take) else { return };
         generation.calls.close();
         if tokio::time::timeout(deadline, generation.calls.wait()).await.is_err() {
             generation.expired.cancel();
@@ -139,7 +134,8 @@ impl Gate {
     }
 
     pub(super) fn open(&self, registry: Arc<Registry>) {
-        self.0.send_replace(Some(Arc::new(Generation { registry, ..Generation::default() })));
+        let generation = Arc::new(Generation { registry, ..Generation::default() });
+        let _old = self.0.update(|open| open.replace(generation));
     }
 }
 

@@ -21,7 +21,9 @@ impl Session {
         prompt: impl Into<String>,
         options: QueryOptions,
     ) -> Result<Query, Error> {
-        Query::begin(self.core(), prompt.into(), options).await
+        let prompt = prompt.into();
+        super::recovery::follow_the_unfollowed(self).await;
+        Query::begin(self.core(), prompt, options).await
     }
 
     /// What holds the running query's answer, if one is held.

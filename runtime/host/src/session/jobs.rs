@@ -5,10 +5,10 @@ use scopetree::Scope;
 use super::{JobContext, Session};
 use crate::base::{Error, ErrorCode, JobId, shorten};
 use crate::data::JobStatus;
-use crate::driver::Observer;
+use crate::driver::{Heir, Observer};
 use crate::job::{Ending, FutureWork, Job, JobSpec, Work};
 use crate::state::State;
-use crate::store::{JobFilter, JobQuery, JobRecord, Write};
+use crate::store::{JobFilter, JobQuery, JobRecord};
 use crate::tool::ToolCall;
 
 /// Finished jobs that a listing shows, beside all that run.
@@ -29,8 +29,8 @@ impl Session {
 
     /// Stores a job, and then has `launch` start its [`Work`].
     ///
-    /// If `launch` fails, so does this, and there is no job. The job starts although this future
-    /// is dropped.
+    /// If `launch` fails, so does this, and there is no job. A launch that outlasts the job's
+    /// timeout gives a job that has `timed_out`. The job starts although this future is dropped.
     pub async fn start_work<F, Fut, W>(&self, spec: JobSpec, launch: F) -> Result<Job, Error>
     where
         F: FnOnce(JobContext) -> Fut + Send + 'static,
@@ -67,14 +67,20 @@ impl Session {
         let mut live = self.live_jobs();
         let records = self.env().retry_briefly(|| self.env().store.jobs(&query)).await?;
         live.retain(|job| records.iter().all(|record| record.status.job != *job.id()));
-        let present = |job: &Job| JobRecord { status: job.status(), ..job.record() };
-        let older = live.iter().map(present);
-        let current = records.into_iter().map(|mut record| {
+        let present =
+            |job: Job| async move { JobRecord { status: job.look().await, ..job.record() } };
+        let mut listed = Vec::new();
+        for job in live {
+            listed.push(present(job).await);
+        }
+        for mut record in records {
             record.status.live_processes = 0;
-            let job = self.state().read(|state| state.job(&record.status.job));
-            job.as_ref().map_or(record, present)
-        });
-        Ok(older.chain(current).collect())
+            listed.push(match self.state().read(|state| state.job(&record.status.job)) {
+                Some(job) => present(job).await,
+                None => record,
+            });
+        }
+        Ok(listed)
     }
 
     /// The jobs that run, or have left something behind.
@@ -89,11 +95,13 @@ impl Session {
             return;
         }
         self.state().update(|state| state.make_service(job));
-        let record = job.record();
-        if !record.status.state.has_ended() {
-            // Only a listing from elsewhere reads this before the ending replaces it.
-            let _ = self.env().store.commit(&[Write::PutJob(record.into())]).await;
-        }
+        // Only a listing from elsewhere, or the next host, reads this before the ending replaces it.
+        job.store_running(self.env(), self.env().store_wait()).await;
+    }
+
+    pub(super) fn observer(&self, job: &Job, stop_with: Option<&Scope>) -> Observer {
+        let heir = job.is_subagent().then(|| Box::new(self.clone()) as Box<dyn Heir>);
+        Observer::new(self.core(), job, stop_with, heir)
     }
 
     pub(crate) async fn launch_future<F, Fut>(
@@ -136,12 +144,12 @@ impl Session {
         if self.options().stored_with_first_job {
             self.store_once().await?;
         }
-        let job = Job::observed(record, now_ms);
+        let job = Job::observed(record, self.env());
         self.state().update(|state| state.admit_job(&job))?;
         if let Some(call) = call {
             call.watch(&job, false, spec.foreground);
         }
-        let observer = Observer::new(self.core(), &job, spec.stop_with.as_ref());
+        let observer = self.observer(&job, spec.stop_with.as_ref());
         let context = JobContext::new(self, &observer);
         observer.launch(|| launch(context)).await?;
         Ok(job)

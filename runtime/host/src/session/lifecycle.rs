@@ -6,16 +6,17 @@
 //! 3. `work`: the backend with its turn, the query's fiber, outside calls and the timers,
 //! 4. a finalizer that stops the turn and the jobs, and waits until their endings are stored.
 
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use scopetree::{Scope, ScopeOptions};
+use scopetree::{Cause, Schedule, Scope, ScopeOptions};
 use serde_json::Value;
 use tokio::sync::Semaphore;
 
 use super::{Inner, Session, SessionOptions, recovery};
-use crate::base::{Error, ErrorCode, Monitor, SessionId, shorten};
+use crate::base::{Error, ErrorCode, Monitor, SessionId, dispose, shorten};
 use crate::driver::SessionCore;
 use crate::job::Stop;
 use crate::location::Location;
@@ -24,14 +25,34 @@ use crate::store::{Claim, SessionRecord, Write};
 
 pub(crate) enum Origin {
     New,
-    Stored(SessionId),
+    Stored(Lineage),
     /// Opened only to record what has become of its jobs.
-    Inspected(SessionId),
+    Inspected(Lineage),
     /// Stored or not: its host may have died before it got that far.
     Subagent {
         id: SessionId,
         parent: Session,
     },
+}
+
+/// A stored session's place among subagents.
+pub(crate) struct Lineage {
+    pub(crate) id: SessionId,
+    pub(crate) parent: Option<SessionId>,
+    pub(crate) depth: usize,
+}
+
+impl Origin {
+    fn lineage(&self) -> Lineage {
+        let (id, parent, depth) = match self {
+            Self::New => (SessionId::random(), None, 0),
+            Self::Stored(it) | Self::Inspected(it) => (it.id.clone(), it.parent.clone(), it.depth),
+            Self::Subagent { id, parent } => {
+                (id.clone(), Some(parent.id().clone()), parent.0.depth + 1)
+            }
+        };
+        Lineage { id, parent, depth }
+    }
 }
 
 impl Session {
@@ -66,19 +87,17 @@ impl Session {
         options: SessionOptions,
     ) -> Result<Self, Error> {
         let env = location.env();
-        let (id, parent) = match origin {
-            Origin::New => (SessionId::random(), None),
-            Origin::Stored(id) | Origin::Inspected(id) => (id.clone(), None),
-            Origin::Subagent { id, parent } => (id.clone(), Some(parent)),
+        let Lineage { id, parent, depth } = origin.lineage();
+        let runs_under = match origin {
+            Origin::Subagent { parent, .. } => Some(parent),
+            _ => None,
         };
         let scope = owner.child(format!("session {}", shorten(id.as_str(), 64)));
         // The last finalizer is registered first, before there is a session for it to hold.
         let (hand_over, handed) = tokio::sync::oneshot::channel::<Self>();
         scope.defer(async move |_| {
-            if let Ok(session) = handed.await {
-                session.release().await;
-            }
-            Ok(())
+            let Ok(session) = handed.await else { return Ok(()) };
+            Ok(session.release().await?)
         })?;
         let subagents =
             || Arc::new(Semaphore::new(env.limits.subagents.min(Semaphore::MAX_PERMITS)));
@@ -91,22 +110,24 @@ impl Session {
         };
         let state = State::new(setup, options.paused, env.clock.now_ms());
         let core = Arc::new(SessionCore {
+            root: runs_under.map(|parent| parent.core().top().clone()),
+            lane: env.lanes.of(&id),
             id,
             env: env.clone(),
             state: Arc::new(Monitor::new(state)),
             scope: scope.clone(),
             jobs_scope: scope.child_with("jobs", ScopeOptions::new().parallel()),
             work_scope: scope.child("work"),
-            length: tokio::sync::Mutex::new(0),
+            length: AtomicU64::new(0),
         });
         let session = Self(Arc::new(Inner {
             core,
-            parent: parent.map(|parent| parent.id().clone()),
-            depth: parent.map_or(0, |parent| parent.0.depth + 1),
+            parent,
+            depth,
+            claimed: AtomicBool::new(false),
             location: location.clone(),
             attached: OnceLock::new(),
-            stored: tokio::sync::OnceCell::new(),
-            subagents: parent.map_or_else(subagents, |parent| parent.0.subagents.clone()),
+            subagents: runs_under.map_or_else(subagents, |parent| parent.0.subagents.clone()),
             options,
             extensions: Mutex::default(),
         }));
@@ -124,6 +145,9 @@ impl Session {
 
     /// Adds the session to the store, unless that has it.
     pub(super) async fn store_once(&self) -> Result<(), Error> {
+        if self.0.claimed.load(Ordering::SeqCst) {
+            return Ok(());
+        }
         let record = SessionRecord {
             id: self.id().clone(),
             cwd: self.cwd().to_owned(),
@@ -133,8 +157,13 @@ impl Session {
             messages: 0,
             backend_state: Value::Null,
         };
-        let create = [Write::CreateSession(record)];
-        self.0.stored.get_or_try_init(|| self.env().commit_or_refuse(&create)).await.copied()
+        let (env, create) = (self.env(), vec![Write::CreateSession(record)]);
+        let front = env.front_of(&self.core().lane).await?;
+        // A session that stays open may try again, and must then still be this host's.
+        let undo = (!self.options().stored_with_first_job).then(|| env.release(self.id()));
+        env.commit_or_refuse(front, create, undo.into_iter().collect()).await?;
+        self.0.claimed.store(true, Ordering::SeqCst);
+        Ok(())
     }
 
     async fn load(&self, origin: &Origin) -> Result<(), Error> {
@@ -146,17 +175,9 @@ impl Session {
         if matches!(origin, Origin::New) {
             return Ok(());
         }
-        let record = match self.claim(origin).await? {
-            Claim::Granted(record) => record,
-            Claim::HeldBy(other) => {
-                return Err(Error::new(
-                    ErrorCode::Busy,
-                    format!("session {id} is open in another host, {other}"),
-                ));
-            }
-            Claim::Unknown => return Err(Error::unknown_session(id)),
-        };
-        *self.core().length.lock().await = record.messages;
+        let record = self.claim(origin).await?;
+        self.0.claimed.store(true, Ordering::SeqCst);
+        self.core().length.store(record.messages, Ordering::SeqCst);
         let wakes = env.retry_briefly(|| env.store.wakes(id)).await?;
         // An overdue wake is marked now, or a first query might end before the timer has run.
         self.state().update(|state| {
@@ -167,16 +188,23 @@ impl Session {
     }
 
     /// Waits a moment for another host, which may only be inspecting the session.
-    async fn claim(&self, origin: &Origin) -> Result<Claim, Error> {
-        let env = self.env();
-        let mut tries_left = if matches!(origin, Origin::Inspected(_)) { 0 } else { 10 };
-        loop {
-            match env.retry_briefly(|| env.store.claim(self.id(), &env.id)).await? {
-                Claim::HeldBy(_) if tries_left > 0 => tries_left -= 1,
-                claim => return Ok(claim),
+    async fn claim(&self, origin: &Origin) -> Result<SessionRecord, Error> {
+        let retries = if matches!(origin, Origin::Inspected(_)) { 0 } else { 10 };
+        let is_busy = |cause: &Cause| cause.find().map(Error::code) == Some(ErrorCode::Busy);
+        let schedule =
+            Schedule::spaced(Duration::from_millis(100)).times(retries).while_error(is_busy);
+        let id = self.id();
+        let claim = move |_| async move {
+            match self.env().claim(id).await? {
+                Claim::Granted(record) => Ok(record),
+                Claim::HeldBy(other) => {
+                    let message = format!("session {id} is open in another host, {other}");
+                    Err(Error::new(ErrorCode::Busy, message).into())
+                }
+                Claim::Unknown => Err(Error::unknown_session(id).into()),
             }
-            tokio::time::sleep(Duration::from_millis(100)).await;
-        }
+        };
+        Ok(self.work_scope().retry(schedule, claim).await?)
     }
 
     fn start_fibers(&self) {
@@ -223,15 +251,18 @@ impl Session {
         self.state().until(|state| !state.has_running_jobs()).await;
     }
 
-    async fn release(&self) {
-        let env = self.env();
-        let release = Write::ReleaseSession {
-            session: self.id().clone(),
-            host: env.id.clone(),
-            now_ms: env.clock.now_ms(),
-        };
-        if let Err(error) = env.commit_or_refuse(&[release]).await {
-            tracing::warn!(session = %self.id(), "the session stays claimed until this host closes: {error}");
+    /// An error means that the conversation is not completely stored.
+    async fn release(&self) -> Result<(), Error> {
+        if self.0.claimed.load(Ordering::SeqCst) {
+            let core = self.core().clone();
+            let release = async move {
+                let _front = core.lane.front().await;
+                core.env.commit_until_stored(&[core.env.release(&core.id)]).await
+            };
+            let released = self.env().wait_or_hand_off(self.env().store_wait(), release).await;
+            if released.is_none_or(|released| released.is_err()) {
+                tracing::warn!(session = %self.id(), "the store has not freed the session yet");
+            }
         }
         // Only now are the wakes final: one may have been on its way to the store.
         let comes_back = self.options().backend.is_some() && self.state().read(State::was_reaped);
@@ -239,7 +270,9 @@ impl Session {
             self.location().resume_at(wake.due_ms, self);
         }
         self.location().unregister(self.id());
-        let _extensions = std::mem::take(&mut *self.0.extensions.lock());
-        let _held = self.state().update(State::finish_close);
+        let extensions = std::mem::take(&mut *self.0.extensions.lock());
+        extensions.into_values().for_each(|value| dispose("a session's extension", value));
+        dispose("a backend's control", self.state().update(State::finish_close));
+        self.state().read(State::overdue_write).map_or(Ok(()), Err)
     }
 }

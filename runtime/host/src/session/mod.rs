@@ -14,6 +14,7 @@ mod wakes;
 use std::any::{Any, TypeId};
 use std::collections::HashMap;
 use std::path::Path;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
@@ -21,7 +22,7 @@ use scopetree::{CloseError, Scope};
 use serde_json::Value;
 use tokio::sync::Semaphore;
 
-pub(crate) use self::lifecycle::Origin;
+pub(crate) use self::lifecycle::{Lineage, Origin};
 use self::options::Approver;
 pub use self::options::SessionOptions;
 pub use self::runner::{JobContext, Recovered, Runner};
@@ -42,11 +43,11 @@ struct Inner {
     core: Arc<SessionCore>,
     parent: Option<SessionId>,
     depth: usize,
+    /// Whether the store has this host as its owner.
+    claimed: AtomicBool,
     location: Location,
     options: SessionOptions,
     attached: OnceLock<Scope>,
-    /// Set once the store has the session.
-    stored: tokio::sync::OnceCell<()>,
     /// Shared by a top-level session and all its subagents.
     subagents: Arc<Semaphore>,
     extensions: Mutex<HashMap<TypeId, Arc<dyn Any + Send + Sync>>>,
@@ -139,8 +140,9 @@ impl Session {
         }
         self.state().update(State::outside_call_started);
         let _in_flight = InFlight(self);
-        crate::tool::run_until(self, self.work_scope(), ToolUse::new(tool, input), None, give_up)
-            .await
+        let request = ToolUse::new(tool, input);
+        let call = crate::tool::run_until(self, self.work_scope(), request, None, give_up).await;
+        (call.result, call.receipt)
     }
 
     /// Waits until [`take_notices`](Self::take_notices) has something, or the session has closed.

@@ -11,28 +11,15 @@ pub(crate) type Approver =
     Arc<dyn Fn(ApprovalRequest) -> BoxFuture<'static, anyhow::Result<Approval>> + Send + Sync>;
 
 /// How a session is run. Its subagents inherit the backend, the approver and the turn limit.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 #[must_use]
 pub struct SessionOptions {
     pub(crate) backend: Option<Arc<dyn Backend>>,
     pub(crate) approver: Option<Approver>,
-    pub(crate) max_turns: u32,
+    pub(crate) max_turns: Option<u32>,
     pub(crate) idle_limit: Option<Duration>,
     pub(crate) paused: bool,
     pub(crate) stored_with_first_job: bool,
-}
-
-impl Default for SessionOptions {
-    fn default() -> Self {
-        Self {
-            backend: None,
-            approver: None,
-            max_turns: 500,
-            idle_limit: None,
-            paused: false,
-            stored_with_first_job: false,
-        }
-    }
 }
 
 impl SessionOptions {
@@ -58,9 +45,12 @@ impl SessionOptions {
         self
     }
 
-    /// The model calls that one prompt may lead to, those for notices included. Default: 500.
+    /// The model calls that one query may lead to: those of subagents, and those for notices, wakes
+    /// and further prompts included. Outside a query, each prompt or wake starts a new count.
+    ///
+    /// By default, each agent may make 500.
     pub fn max_turns(mut self, max_turns: u32) -> Self {
-        self.max_turns = max_turns;
+        self.max_turns = Some(max_turns);
         self
     }
 

@@ -1,18 +1,22 @@
 //! A subagent is a job whose work is a held query on a session of its own.
 
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use futures::FutureExt;
 use scopetree::Scope;
 use serde::{Deserialize, Serialize};
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::{JobContext, Origin, Recovered, Runner, Session, SessionOptions};
 use crate::backend::Backend;
-use crate::base::{Error, ErrorCode, SessionId};
-use crate::data::{Ceiling, Event, QueryOptions};
+use crate::base::{Error, ErrorCode, JobId, SessionId, within};
+use crate::data::{Ceiling, Event, JobState, Outcome, QueryOptions, Released};
+use crate::driver::Query;
 use crate::job::{Ending, FutureWork, Job, JobSpec};
+use crate::state::State;
 use crate::store::{JobRecord, SUBAGENT_RUNNER};
 use crate::tool::ToolCall;
 
@@ -65,7 +69,9 @@ struct Assignment {
 impl Session {
     /// Starts a subagent as a job, whose text is the subagent's final answer.
     ///
-    /// That answer is held like a query's. After a crash, resuming this session resumes the
+    /// That answer is held like a query's. If a tool call waits for it, the hold ends at the
+    /// running query's ceiling, and the job fails with an answer that may be stale. A detached job
+    /// that the subagent leaves running passes to this session. After a crash, resuming this session resumes the
     /// subagent under the same job, up to three times, unless it has its own
     /// [`backend`](SubagentSpec::backend).
     pub async fn start_subagent(&self, spec: SubagentSpec) -> Result<Job, Error> {
@@ -140,10 +146,12 @@ struct Subagent {
 
 impl Subagent {
     fn start(self, job: &JobContext) -> FutureWork {
-        FutureWork::start(job.scope(), move |scope| futures::FutureExt::boxed(self.run(scope)))
+        let id = job.id().clone();
+        FutureWork::start(job.scope(), move |scope| self.run(scope, id).boxed())
     }
 
-    async fn run(self, scope: Scope) -> anyhow::Result<Ending> {
+    async fn run(self, scope: Scope, job: JobId) -> anyhow::Result<Ending> {
+        let job = self.parent.job(&job).await?;
         let origin =
             Origin::Subagent { id: self.assignment.session.clone(), parent: self.parent.clone() };
         let child =
@@ -155,10 +163,20 @@ impl Subagent {
             Ok(())
         })?;
 
-        let begun = *child.core().length.lock().await > 0;
+        self.parent.state().update(|state| state.add_subagent(&job, &child.core().state));
+
+        let begun = child.core().length() > 0;
         let prompt = if begun { "" } else { &self.assignment.prompt };
-        let mut query =
-            child.query_with(prompt, QueryOptions::new().ceiling(Ceiling::Unlimited)).await?;
+        let options = QueryOptions::new().ceiling(Ceiling::Unlimited).close_session();
+        let query = child.query_with(prompt, options).await?;
+        tokio::select! {
+            biased;
+            outcome = self.forward_events(query) => Ok(ending_of(outcome)),
+            never = self.bound_hold(&job, &child) => match never {},
+        }
+    }
+
+    async fn forward_events(&self, mut query: Query) -> Outcome {
         while let Some(event) = query.next().await {
             match event {
                 Event::Result(_) => break,
@@ -166,17 +184,47 @@ impl Subagent {
                 event => self.parent.core().emit(event).await,
             }
         }
-        let outcome = query.outcome().await;
-        Ok(match outcome.error.clone() {
-            _ if outcome.is_success() => Ending::completed(outcome.text),
-            Some(error) => Ending::failed(error).text(outcome.text),
-            None if outcome.is_error => {
-                Ending::failed("the subagent's last turn failed").text(outcome.text)
-            }
-            None => Ending::failed("the subagent was cut off before its final answer")
-                .text(outcome.text),
-        })
+        query.outcome().await
     }
+
+    /// Ends the subagent's hold once a call has waited on it for as long as the ceiling (rule 2).
+    /// While nobody waits, it is a background task like any other.
+    async fn bound_hold(&self, job: &Job, child: &Session) -> Infallible {
+        child.state().until(State::is_holding).await;
+        loop {
+            job.until_watched_is(true).await;
+            let limit = match self.parent.core().top().state.read(State::ceiling) {
+                Ceiling::After(limit) => limit,
+                Ceiling::Unlimited => Duration::MAX,
+            };
+            if within(limit, job.until_watched_is(false)).await.is_none() {
+                child.state().update(State::end_hold);
+                return std::future::pending().await;
+            }
+        }
+    }
+}
+
+/// The reason also names what the subagent's end has stopped (rule 1).
+fn ending_of(outcome: Outcome) -> Ending {
+    let failure = match (&outcome.error, outcome.released) {
+        _ if outcome.is_success() => None,
+        (Some(error), _) => Some(error.as_str()),
+        (None, Released::Ceiling) => Some("its hold ended at the ceiling, so its answer is stale"),
+        _ if outcome.is_error => Some("the subagent's last turn failed"),
+        _ => Some("the subagent was cut off before its final answer"),
+    };
+    let mut stopped = outcome.abandoned.iter().chain(&outcome.stopped).collect::<Vec<_>>();
+    stopped.retain(|job| !outcome.left_running.contains(job));
+    let lists = [("stopped", stopped), ("left running", outcome.left_running.iter().collect())];
+    let named = lists.into_iter().filter(|(_, jobs)| !jobs.is_empty()).map(|(fate, jobs)| {
+        let ids: Vec<_> = jobs.iter().map(|job| job.as_str()).collect();
+        format!("its end {fate} {}", ids.join(", "))
+    });
+    let reasons: Vec<_> = failure.map(str::to_owned).into_iter().chain(named).collect();
+    let state = if failure.is_some() { JobState::Failed } else { JobState::Completed };
+    let reason = (!reasons.is_empty()).then(|| reasons.join("; "));
+    Ending { reason, ..Ending::new(state).text(outcome.text) }
 }
 
 struct SubagentRunner;

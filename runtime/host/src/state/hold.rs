@@ -5,7 +5,7 @@
 //! 3. The ceiling, once wanted, stays wanted until the hold ends.
 //! 4. `Finish` comes exactly once, and nothing comes after it.
 
-use crate::base::JobId;
+use crate::base::{Error, JobId};
 use crate::data::{Released, Terminal};
 
 #[derive(Debug, Clone)]
@@ -23,7 +23,9 @@ pub(super) enum Signal<M> {
     Overdue,
     Elapsed(Timer),
     /// The backend has ended, with this error if it failed.
-    Ended(Option<String>),
+    Ended(Option<Error>),
+    /// A limit was reached or the store failed, so no answer so far can stand (rule 1).
+    Failed(Error),
     Interrupted,
     /// What `Action::Stop` asked for is done.
     Stopped,
@@ -51,8 +53,7 @@ pub(super) enum Action<M> {
 pub(super) struct Verdict {
     pub(super) terminal: Terminal,
     pub(super) released: Released,
-    pub(super) abandoned: Vec<JobId>,
-    pub(super) error: Option<String>,
+    pub(super) error: Option<Error>,
 }
 
 #[derive(Debug, Default)]
@@ -121,6 +122,10 @@ impl Hold {
                 return self.stop(Released::DrainGrace, None);
             }
             Signal::Ended(error) => return self.stop(Released::Ended, error),
+            Signal::Failed(error) => {
+                self.held = None;
+                return self.stop(Released::Ended, Some(error));
+            }
             Signal::Interrupted => return self.stop(Released::Interrupted, None),
             Signal::Tasks(None)
             | Signal::Idle
@@ -147,7 +152,7 @@ impl Hold {
         self.under_ceiling |= self.held.is_some();
     }
 
-    fn stop<M>(&mut self, released: Released, error: Option<String>) -> Option<Action<M>> {
+    fn stop<M>(&mut self, released: Released, error: Option<Error>) -> Option<Action<M>> {
         self.phase = Phase::Stopping(self.verdict(released, error));
         Some(Action::Stop)
     }
@@ -157,20 +162,15 @@ impl Hold {
         Action::Finish(verdict)
     }
 
-    fn verdict(&self, released: Released, error: Option<String>) -> Verdict {
+    fn verdict(&self, released: Released, error: Option<Error>) -> Verdict {
         let no_answer = || match (released, &error) {
-            (_, Some(error)) => Terminal::error(error),
+            (_, Some(error)) => Terminal::error(error.to_string()),
             (Released::Interrupted, _) => Terminal::error("interrupted before there was an answer"),
             _ => Terminal::error("the backend ended without an answer"),
         };
         let terminal =
             self.held.clone().filter(|held| !held.blank || released == Released::Settled);
-        Verdict {
-            terminal: terminal.unwrap_or_else(no_answer),
-            released,
-            abandoned: self.live.clone(),
-            error,
-        }
+        Verdict { terminal: terminal.unwrap_or_else(no_answer), released, error }
     }
 }
 

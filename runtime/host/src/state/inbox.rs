@@ -20,6 +20,8 @@ pub(super) struct Inbox {
     pub(super) updates: Updates,
     pub(super) wakes: Vec<Scheduled>,
     marks: Marks,
+    /// Input was stored only after its turn had failed, and still calls for one (rule 5).
+    pub(super) stored_unanswered: bool,
 }
 
 /// Two counters that tell what has happened to the inbox since an earlier moment.
@@ -33,7 +35,7 @@ pub(super) struct Marks {
 pub(super) struct Prompt {
     number: u64,
     pub(super) text: String,
-    pub(super) of_query: bool,
+    of_query: bool,
     starts_turn: bool,
 }
 
@@ -72,6 +74,7 @@ impl Inbox {
 
     /// Keeps everything, but lets none of it start a turn.
     pub(super) fn defer_all(&mut self) {
+        self.stored_unanswered = false;
         self.prompts.iter_mut().for_each(|prompt| prompt.starts_turn = false);
         self.wakes.iter_mut().filter(|wake| wake.due).for_each(|wake| wake.starts_turn = false);
         self.defer_notices();
@@ -113,6 +116,10 @@ impl Inbox {
         self.prompts.retain(|queued| taken.iter().all(|taken| taken.number != queued.number));
     }
 
+    pub(super) fn has_query_prompt(&self) -> bool {
+        self.prompts.iter().any(|prompt| prompt.of_query)
+    }
+
     pub(super) fn withdraw_query_prompt(&mut self) {
         self.prompts.retain(|prompt| !prompt.of_query);
     }
@@ -152,6 +159,6 @@ impl Inbox {
     }
 
     fn has_prompt(&self) -> bool {
-        self.prompts.iter().any(|prompt| prompt.starts_turn)
+        self.stored_unanswered || self.prompts.iter().any(|prompt| prompt.starts_turn)
     }
 }

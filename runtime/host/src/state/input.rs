@@ -62,6 +62,7 @@ impl State {
         if self.is_halting() || self.turn.connection.as_ref().is_some_and(Scope::is_closing) {
             return None;
         }
+        self.inbox.stored_unanswered = false;
         let due = self.inbox.wakes.iter().filter(|scheduled| scheduled.due);
         Some(Input {
             wakes: due.map(|scheduled| scheduled.wake.clone()).collect(),
@@ -75,6 +76,10 @@ impl State {
     pub(crate) fn input_stored(&mut self, input: &Input, next: Vec<Wake>) {
         let Input { prompts, ended, updates, wakes } = input;
         let heard: Vec<_> = ended.iter().map(|job| job.id().clone()).collect();
+        let had_query_prompt = self.inbox.has_query_prompt();
+        if !self.overdue_writes.is_empty() && (self.inbox.owes_turn() || !wakes.is_empty()) {
+            self.inbox.stored_unanswered = true;
+        }
         self.inbox.remove_notices(&heard);
         self.inbox.remove_prompts(prompts);
         self.updates_delivered(updates);
@@ -83,11 +88,11 @@ impl State {
         if input.says_something() || !prompts.is_empty() {
             self.inbox.count_delivery();
         }
-        if !prompts.is_empty() || !wakes.is_empty() {
-            self.turn.model_calls = 0;
-        }
-        if let Some(query) = &mut self.query {
-            query.prompt_taken |= prompts.iter().any(|prompt| prompt.of_query);
+        match &mut self.query {
+            Some(query) => query.prompt_taken |= had_query_prompt && !self.inbox.has_query_prompt(),
+            // Within a query, nothing starts a new count (rule 4).
+            None if !prompts.is_empty() || !wakes.is_empty() => self.turn.model_calls = 0,
+            None => {}
         }
         if input.says_something() {
             // The inbox is empty now, but the answer to it is still to come.

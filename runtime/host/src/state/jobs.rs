@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use super::State;
 use crate::base::{Error, ErrorCode, JobId, Limits};
-use crate::data::{Event, Task};
+use crate::data::{Event, JobKind, Task};
 use crate::job::Job;
 use crate::store::JobRecord;
 
@@ -14,6 +14,15 @@ pub(super) struct Jobs {
     /// Ended, but perhaps with something left behind.
     lingering: Vec<Job>,
     pub(super) recent: VecDeque<Job>,
+    /// Stored as running, and perhaps alive, but observed by nothing here.
+    pub(super) unfollowed: Vec<JobRecord>,
+}
+
+pub(super) fn not_followed(record: &JobRecord) -> String {
+    let (job, runner) = (&record.status.job, record.runner.as_deref().unwrap_or_default());
+    format!(
+        "job {job} may still be running, and is not followed: nothing here runs {runner:?} jobs"
+    )
 }
 
 impl State {
@@ -30,15 +39,34 @@ impl State {
         if self.unread_notices() >= unread_notices {
             return Err(Error::limit("unread notices", unread_notices, "read some first"));
         }
-        self.restore_job(job)
-    }
-
-    /// Counts a job that was accepted earlier as live, whatever the limits.
-    pub(crate) fn restore_job(&mut self, job: &Job) -> Result<(), Error> {
-        self.refuse_if_closing()?;
         self.jobs.live.push(job.clone());
         self.tasks_changed();
         Ok(())
+    }
+
+    /// Notes a job that an earlier host or a subagent has left running.
+    pub(crate) fn job_found(&mut self, record: JobRecord) {
+        self.jobs.unfollowed.push(record);
+    }
+
+    pub(crate) fn unfollowed(&self) -> Vec<JobRecord> {
+        self.jobs.unfollowed.clone()
+    }
+
+    pub(crate) fn warn_of_unfollowed(&mut self, record: &JobRecord) {
+        self.warn(not_followed(record));
+    }
+
+    /// Counts a job that was found as live, whatever the limits. Says whether it was still waiting
+    /// for that.
+    pub(crate) fn follow_job(&mut self, job: &Job) -> Result<bool, Error> {
+        self.refuse_if_closing()?;
+        let found = self.jobs.unfollowed.iter().position(|record| record.status.job == *job.id());
+        let Some(index) = found else { return Ok(false) };
+        self.jobs.unfollowed.remove(index);
+        self.jobs.live.push(job.clone());
+        self.tasks_changed();
+        Ok(true)
     }
 
     pub(crate) fn make_service(&mut self, job: &Job) {
@@ -58,8 +86,10 @@ impl State {
         job.publish(record);
         self.jobs.live.retain(|live| live.id() != job.id());
         self.jobs.lingering.push(job.clone());
+        self.remove_subagent(job);
         // A query that this task holds can only settle through another turn.
-        let awaited = job.is_task() && self.query.as_ref().is_some_and(|query| !query.stopping);
+        let awaited =
+            job.is_task() && self.query.as_ref().is_some_and(|query| !query.is_stopping());
         self.inbox.add_notice(job.clone(), starts_turn || awaited);
         self.tasks_changed();
         self.remember(job.clone())
@@ -67,6 +97,7 @@ impl State {
 
     /// Nothing observes the job any more.
     pub(crate) fn job_gone(&mut self, job: &Job) {
+        self.remove_subagent(job);
         self.jobs.lingering.retain(|other| other.id() != job.id());
         if let Some(index) = self.jobs.live.iter().position(|live| live.id() == job.id()) {
             self.jobs.live.remove(index);
@@ -83,7 +114,7 @@ impl State {
     }
 
     pub(crate) fn job(&self, id: &JobId) -> Option<Job> {
-        let Jobs { live, lingering, recent } = &self.jobs;
+        let Jobs { live, lingering, recent, .. } = &self.jobs;
         let mut known = live.iter().chain(lingering).chain(recent).chain(self.inbox.jobs());
         known.find(|job| job.id() == id).cloned()
     }
@@ -108,12 +139,17 @@ impl State {
         self.own_tasks().map(Job::id).chain(of_backend).cloned().collect()
     }
 
+    pub(super) fn unfollowed_tasks(&self) -> impl Iterator<Item = &JobId> {
+        let statuses = self.jobs.unfollowed.iter().map(|record| &record.status);
+        statuses.filter(|status| status.kind == JobKind::Task).map(|status| &status.job)
+    }
+
     fn own_tasks(&self) -> impl Iterator<Item = &Job> {
         self.jobs.live.iter().filter(|job| job.is_task())
     }
 
     /// The jobs that have ended and still have processes.
-    fn leftovers(&self) -> impl Iterator<Item = &Job> {
+    pub(super) fn leftovers(&self) -> impl Iterator<Item = &Job> {
         self.jobs.lingering.iter().filter(|job| job.left_something())
     }
 }

@@ -4,7 +4,7 @@
 //! waits, uses the store or runs outside code: a transition returns what must be stopped or
 //! dropped, and its caller does that after the lock is released.
 //!
-//! The order of locks is a session, then a job or a query's queue.
+//! The order of locks is a session, then its subagents' sessions, then a job or a query's queue.
 
 mod event_log;
 mod hold;
@@ -13,7 +13,9 @@ mod input;
 mod jobs;
 mod query;
 mod queue;
+mod storing;
 mod timed_hold;
+mod tree;
 mod turn;
 mod updates;
 mod wakes;
@@ -31,10 +33,11 @@ use self::jobs::Jobs;
 use self::query::ActiveQuery;
 pub(crate) use self::query::Outlook;
 pub(crate) use self::queue::{Queue, SharedQueue};
+use self::tree::Subagent;
 use self::turn::Turn;
 pub(crate) use self::updates::UpdateBatch;
 use crate::base::{Error, Limits, SessionId};
-use crate::data::Usage;
+use crate::data::{ToolUse, Usage};
 use crate::job::{Control, Job};
 
 pub(crate) struct State {
@@ -50,6 +53,11 @@ pub(crate) struct State {
     log: EventLog,
     query: Option<ActiveQuery>,
     usage: Usage,
+    subagents: Vec<Subagent>,
+    /// The calls that wait for the approver.
+    approvals: Vec<ToolUse>,
+    /// Why each write to the conversation that is past the store deadline is not stored yet.
+    overdue_writes: Vec<Error>,
     /// Tool calls from outside a turn: those in flight, and all that were ever made.
     outside_calls: usize,
     outside_calls_made: u64,
@@ -61,7 +69,7 @@ pub(crate) struct Setup {
     pub(crate) scope: Scope,
     pub(crate) limits: Limits,
     pub(crate) has_backend: bool,
-    pub(crate) max_turns: u32,
+    pub(crate) max_turns: Option<u32>,
 }
 
 /// What a transition has cut off, for its caller to stop.
@@ -88,6 +96,9 @@ impl State {
             inbox: Inbox::default(),
             query: None,
             usage: Usage::default(),
+            subagents: Vec::new(),
+            approvals: Vec::new(),
+            overdue_writes: Vec::new(),
             outside_calls: 0,
             outside_calls_made: 0,
         }
@@ -151,8 +162,7 @@ impl State {
     /// Ends the query and the event log. Returns what may hold the session, which would
     /// otherwise never be freed.
     pub(crate) fn finish_close(&mut self) -> (Vec<Job>, Option<Arc<dyn Control>>) {
-        // The query's fiber has gone, but its result must still come.
-        self.signal(Signal::Interrupted);
+        // A query that began during the close may not have its result yet.
         self.signal(Signal::Stopped);
         self.log.end();
         let mut jobs = self.inbox.take_jobs();

@@ -14,7 +14,7 @@ const TIMERS: [Timer; 3] = [Timer::Ceiling, Timer::DrainGrace, Timer::Quiet];
 
 pub(super) struct TimedHold {
     hold: Hold,
-    ceiling: Ceiling,
+    pub(super) ceiling: Ceiling,
     drain_grace: Option<Duration>,
     /// Per timer: whether it runs, and until when.
     deadlines: [Option<Option<Instant>>; 3],

@@ -6,10 +6,14 @@ use std::time::Duration;
 use scopetree::Scope;
 
 use super::inbox::Marks;
+use super::query::ActiveQuery;
 use super::{Signal, State};
-use crate::base::{Error, JobId};
+use crate::base::{Error, ErrorCode, JobId};
 use crate::data::{Event, Task, Terminal};
 use crate::job::Control;
+
+/// The model calls of one agent, where no limit was set.
+const DEFAULT_MAX_TURNS: u32 = 500;
 
 #[derive(Default)]
 pub(super) struct Turn {
@@ -26,6 +30,8 @@ pub(super) struct Turn {
     pub(super) backend_idle: bool,
     /// Model calls since the count last started.
     pub(super) model_calls: u32,
+    /// Why the host has closed this run, if that was not on request.
+    failure: Option<Error>,
 }
 
 impl State {
@@ -38,8 +44,8 @@ impl State {
     }
 
     pub(crate) fn wants_turn(&self) -> bool {
-        let stopping = self.closing || self.query.as_ref().is_some_and(|query| query.stopping);
-        !stopping && !self.paused && self.inbox.wants_turn()
+        let stopping = self.closing || self.query.as_ref().is_some_and(ActiveQuery::is_stopping);
+        !stopping && !self.paused && self.overdue_writes.is_empty() && self.inbox.wants_turn()
     }
 
     pub(crate) fn expects_another_turn(&self) -> bool {
@@ -57,12 +63,13 @@ impl State {
     /// The backend's run is over. Returns its control, to be dropped outside the lock.
     pub(crate) fn disconnect(
         &mut self,
-        error: Option<String>,
+        error: Option<Error>,
         stopped_by_host: bool,
     ) -> Option<Arc<dyn Control>> {
         let error = error.filter(|_| !stopped_by_host);
         if std::mem::take(&mut self.turn.running) || error.is_some() {
-            let text = error.clone().unwrap_or("the turn was cut off".into());
+            let why = self.turn.failure.as_ref().or(error.as_ref());
+            let text = why.map_or("the turn was cut off".into(), Error::to_string);
             let session = self.setup.session.clone();
             self.log.push(Event::TurnEnded { session, text, is_error: true });
         }
@@ -73,9 +80,10 @@ impl State {
                 self.interrupt_query();
             }
         } else if in_query || !self.inbox.has_prompt_since(self.turn.marks) {
+            let waits_for_store = error.as_ref().is_some_and(|it| it.code() == ErrorCode::Store);
             self.signal(Signal::Ended(error));
             // Or a backend that cannot start would be restarted for ever.
-            if !self.inbox.has_delivered_since(self.turn.marks) {
+            if !waits_for_store && !self.inbox.has_delivered_since(self.turn.marks) {
                 self.inbox.defer_all();
             }
         }
@@ -110,14 +118,31 @@ impl State {
         self.confirm();
     }
 
-    pub(crate) fn count_model_call(&mut self) -> Result<(), Error> {
-        let limit = self.setup.max_turns;
-        if self.turn.model_calls >= limit {
-            let turns = if limit == 1 { "turn" } else { "turns" };
-            return Err(Error::limit(turns, limit as usize, "the answer is not finished"));
+    /// Counts one of this session's model calls, or refuses it and ends the query (rule 4).
+    /// `of_tree` is the answer of the top-level session, if this one is a subagent.
+    pub(crate) fn count_model_call(&mut self, of_tree: Result<(), Error>) -> Result<(), Error> {
+        let limit = self.setup.max_turns.unwrap_or(DEFAULT_MAX_TURNS);
+        let counted = of_tree
+            .and_then(|()| self.count_in_query())
+            .and_then(|()| count(&mut self.turn.model_calls, limit));
+        counted.inspect_err(|error| self.fail_query(error.clone()))
+    }
+
+    /// Counts a model call of this session's tree against its query, if a limit was set.
+    pub(crate) fn count_in_query(&mut self) -> Result<(), Error> {
+        match (&mut self.query, self.setup.max_turns) {
+            (Some(query), Some(limit)) => count(&mut query.model_calls, limit),
+            _ => Ok(()),
         }
-        self.turn.model_calls += 1;
-        Ok(())
+    }
+
+    /// Ends the query, and a running turn, for a reason that the backend cannot see.
+    pub(crate) fn fail_turn(&mut self, error: Error) {
+        if let Some(connection) = self.turn.connection.as_ref().filter(|_| self.turn.running) {
+            connection.request_close();
+            self.turn.failure = Some(error.clone());
+        }
+        self.fail_query(error);
     }
 
     /// Ends the query but not its tasks, and closes a backend that has no finer control.
@@ -150,4 +175,13 @@ impl State {
         let known = self.turn.backend_tasks.iter().any(|live| live.id == *task);
         self.turn.control.clone().filter(|_| known)
     }
+}
+
+fn count(calls: &mut u32, limit: u32) -> Result<(), Error> {
+    if *calls >= limit {
+        let turns = if limit == 1 { "turn" } else { "turns" };
+        return Err(Error::limit(turns, limit as usize, "the answer is not finished"));
+    }
+    *calls += 1;
+    Ok(())
 }

@@ -30,7 +30,7 @@ struct Tables {
     jobs: BTreeMap<u64, JobRecord>,
     job_keys: HashMap<JobId, u64>,
     next_key: u64,
-    wakes: HashMap<WakeId, Wake>,
+    wakes: BTreeMap<WakeId, Wake>,
 }
 
 #[derive(Debug)]

@@ -35,7 +35,9 @@ pub trait Store: Send + Sync + 'static {
 
     /// Applies all of `writes` in order, or none. An unknown kind of write must be an error.
     ///
-    /// The host repeats a commit that failed, so applying one twice must change nothing more.
+    /// The host repeats a commit that failed, so applying one twice must change nothing more. One
+    /// that has not returned after three store deadlines is dropped and repeated. It may still be
+    /// applied, but should not overtake a later one.
     async fn commit(&self, writes: &[Write]) -> anyhow::Result<()>;
 
     /// Makes `host` the session's owner, unless another host that is alive owns it.

@@ -1,7 +1,8 @@
 //! A test kit for plugin authors. It needs the cargo feature `testing`.
 //!
 //! Run tests under `#[tokio::test(start_paused = true)]`, so that an hour's job takes no time. A
-//! plugin that waits for real I/O, such as a process, needs the real clock.
+//! plugin that waits for real I/O, such as a process, needs the real clock. A [`Simulation`] puts a
+//! plugin or a store through rebuilds, failures and crashes.
 //!
 //! ```
 //! use std::time::Duration;
@@ -32,12 +33,14 @@
 mod conformance;
 mod host;
 mod model;
+mod simulation;
 
 use tokio::time::Instant;
 
 pub use self::conformance::store_conformance;
 pub use self::host::TestHost;
 pub use self::model::{ScriptedModel, last_user_text};
+pub use self::simulation::{History, Simulation};
 use crate::base::Clock;
 use crate::host::{Host, HostBuilder};
 
@@ -46,6 +49,10 @@ use crate::host::{Host, HostBuilder};
 /// That time starts at 2030-01-01 00:00 UTC.
 pub fn host_builder() -> HostBuilder {
     let mut builder = Host::builder();
-    builder.clock = Clock::Tokio { origin_ms: 1_893_456_000_000, origin: Instant::now() };
+    builder.clock = paused_clock();
     builder
+}
+
+fn paused_clock() -> Clock {
+    Clock::Tokio { origin_ms: 1_893_456_000_000, origin: Instant::now() }
 }

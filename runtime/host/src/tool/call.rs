@@ -120,7 +120,7 @@ impl ToolCall {
             return Error::limit("nested tool calls", DEEPEST, "does a tool call itself?").into();
         }
         let request = ToolUse::new(tool, input);
-        Box::pin(super::run(self.session(), self.scope(), request, Some(self))).await.0
+        Box::pin(super::run(self.session(), self.scope(), request, Some(self))).await.result
     }
 
     pub(crate) fn watch(&self, job: &Job, carries: bool, foreground: bool) {

@@ -15,7 +15,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 pub use self::call::ToolCall;
-pub(crate) use self::pipeline::{approve, check_foreign, report_foreign, run, run_until};
+pub(crate) use self::pipeline::{Answered, approve, check_foreign, report_foreign, run, run_until};
 pub use self::reply::Reply;
 use crate::base::{Error, shorten};
 use crate::data::ToolSpec;

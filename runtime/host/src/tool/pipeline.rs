@@ -1,4 +1,5 @@
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use futures::FutureExt;
 use futures::future::BoxFuture;
@@ -7,11 +8,18 @@ use scopetree::Scope;
 
 use super::ToolCall;
 use super::reply::Step;
-use crate::base::{Error, ErrorCode, nearest, shorten};
+use crate::base::{Error, ErrorCode, describe, nearest, shorten, within};
 use crate::data::{Approval, ApprovalRequest, Checked, Decision, ToolResult, ToolUse, weight_of};
 use crate::driver::Receipt;
 use crate::plugin::Lease;
 use crate::session::Session;
+
+pub(crate) struct Answered {
+    pub(crate) result: ToolResult,
+    pub(crate) receipt: Receipt,
+    /// Set if the call's scope has not closed in time, and so is still in the tree.
+    pub(crate) hung_cleanup: Option<Error>,
+}
 
 /// Runs one call in a child of `parent`, and returns once that scope has closed.
 pub(crate) fn run<'a>(
@@ -19,7 +27,7 @@ pub(crate) fn run<'a>(
     parent: &'a Scope,
     request: ToolUse,
     caller: Option<&'a ToolCall>,
-) -> BoxFuture<'a, (ToolResult, Receipt)> {
+) -> BoxFuture<'a, Answered> {
     run_until(session, parent, request, caller, std::future::pending())
 }
 
@@ -30,7 +38,7 @@ pub(crate) fn run_until<'a>(
     request: ToolUse,
     caller: Option<&'a ToolCall>,
     give_up: impl Future<Output = ()> + Send + 'a,
-) -> BoxFuture<'a, (ToolResult, Receipt)> {
+) -> BoxFuture<'a, Answered> {
     async move {
         let in_flight = CallInFlight::open(session, parent, request, caller, false);
         let scope = in_flight.call.scope();
@@ -49,11 +57,9 @@ pub(crate) fn run_until<'a>(
         }
         let result = in_flight.bounded(result.unwrap_or_else(|cause| Error::from(cause).into()));
         in_flight.seen.lock().1 = Some(result.clone());
-        if let Err(cause) = scope.close().await {
-            tracing::warn!("the cleanup of a tool call failed: {cause}");
-        }
+        let hung_cleanup = in_flight.close().await.err();
         let receipt = in_flight.call.finish(result.is_error);
-        (result, receipt)
+        Answered { result, receipt, hung_cleanup }
     }
     .boxed()
 }
@@ -81,6 +87,14 @@ pub(crate) async fn approve(
     reason: String,
 ) -> Result<(), Error> {
     let Some(approver) = session.approver() else { return Err(denied(reason)) };
+    struct Waiting<'a>(&'a Session, ToolUse);
+    impl Drop for Waiting<'_> {
+        fn drop(&mut self) {
+            self.0.state().update(|state| state.approval_ended(&self.1));
+        }
+    }
+    session.state().update(|state| state.approval_asked(&call));
+    let _waiting = Waiting(session, call.clone());
     let request = ApprovalRequest { session: session.id().clone(), call, reason };
     match scope.scoped("approval", async |_| approver(request).await).await {
         Ok(Approval::Allow) => Ok(()),
@@ -98,7 +112,7 @@ pub(crate) async fn report_foreign(
 ) {
     let in_flight = CallInFlight::open(session, parent, request, None, true);
     in_flight.seen.lock().1 = Some(result);
-    let _ = in_flight.call.scope().close().await;
+    let _ = in_flight.close().await;
 }
 
 /// A call on its way. Dropping it cancels the call.
@@ -108,6 +122,8 @@ struct CallInFlight {
     inherited: Option<Lease>,
     /// The request as last rewritten, and the result, for the hooks that run afterwards.
     seen: Arc<Mutex<(ToolUse, Option<ToolResult>)>>,
+    /// Whether the call's own cleanup is over, and only those hooks are left.
+    cleaned_up: Arc<AtomicBool>,
 }
 
 impl CallInFlight {
@@ -121,7 +137,12 @@ impl CallInFlight {
         let nesting = caller.map_or(0, |caller| caller.nesting() + 1);
         let call = ToolCall::new(&request.id, session, scope, nesting, foreign);
         let inherited = caller.and_then(ToolCall::lease);
-        Self { call, inherited, seen: Arc::new(Mutex::new((request, None))) }
+        Self {
+            call,
+            inherited,
+            seen: Arc::new(Mutex::new((request, None))),
+            cleaned_up: Arc::default(),
+        }
     }
 
     /// The later hooks run in a finalizer, so that they also see a call that was dropped.
@@ -136,7 +157,9 @@ impl CallInFlight {
         let in_flight = Self::new(session, scope.clone(), request, caller, foreign);
         let (call, seen) = (in_flight.call.clone(), in_flight.seen.clone());
         let inherited = in_flight.inherited.clone();
+        let cleaned_up = in_flight.cleaned_up.clone();
         let _ = scope.defer(async move |_| {
+            cleaned_up.store(true, Ordering::Relaxed);
             let (request, result) = seen.lock().clone();
             let result = result.unwrap_or_else(|| {
                 Error::new(ErrorCode::Cancelled, "the call was cancelled").into()
@@ -149,6 +172,27 @@ impl CallInFlight {
 
     fn session(&self) -> &Session {
         self.call.session()
+    }
+
+    /// Closes the call's scope. Cleanup that hangs is named, and no longer waited for (rule 6).
+    async fn close(&self) -> Result<(), Error> {
+        let (scope, limit) = (self.call.scope(), self.session().env().deadlines.close);
+        let mut close = scope.close();
+        let closed = match within(limit, &mut close).await {
+            Some(closed) => closed,
+            // The hooks have deadlines of their own.
+            None if self.cleaned_up.load(Ordering::Relaxed) => close.await,
+            None => {
+                let message =
+                    format!("the cleanup of {} did not finish within {limit:?}", scope.path());
+                self.session().state().update(|state| state.warn(&message));
+                return Err(Error::new(ErrorCode::Cancelled, message));
+            }
+        };
+        if let Err(cause) = closed {
+            tracing::warn!("the cleanup of a tool call failed: {cause}");
+        }
+        Ok(())
     }
 
     async fn answer(&self) -> Result<ToolResult, Error> {
@@ -306,7 +350,7 @@ fn refusal(error: anyhow::Error) -> Error {
         Ok(cause) => cause.into(),
         Err(error) => {
             let code = error.chain().find_map(|cause| cause.downcast_ref().map(Error::code));
-            Error::new(code.unwrap_or(ErrorCode::Failed), format!("{error:#}"))
+            Error::new(code.unwrap_or(ErrorCode::Failed), describe(&error)).with_source(error)
         }
     }
 }

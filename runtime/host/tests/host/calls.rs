@@ -1,4 +1,4 @@
-//! Hooks, approval, and calls in flight across a rebuild.
+//! Hooks, approval, and calls in flight across a rebuild (invariant 10).
 
 use std::future::pending;
 

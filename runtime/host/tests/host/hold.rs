@@ -1,4 +1,4 @@
-//! The hold rule against backends that send exactly the signals under test.
+//! The hold rule against backends that send exactly the signals under test (invariant 9).
 
 use std::time::Duration;
 

@@ -1,4 +1,4 @@
-//! A job's states.
+//! A job's states (invariant 5).
 
 use std::time::Duration;
 

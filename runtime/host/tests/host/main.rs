@@ -4,19 +4,24 @@
 #[path = "../../src/agent/mod.rs"]
 #[allow(dead_code, unreachable_pub, unused_imports)]
 mod agent_outside;
+mod bounds;
 mod brief;
 mod calls;
+mod containment;
 mod floors;
 mod foreign;
 mod hold;
 mod inspection;
 mod jobs;
+mod limits;
 mod model_requests;
 mod notices;
+mod outcomes;
 mod plugins;
 mod query;
 mod recovery;
 mod sessions;
+mod simulation;
 mod stress;
 mod subagents;
 mod support;

@@ -1,4 +1,4 @@
-//! Each ending is heard of once.
+//! Each ending is heard of once (invariants 6 and 8).
 
 use std::collections::HashSet;
 use std::sync::atomic::Ordering::SeqCst;

@@ -1,4 +1,4 @@
-//! The held query with the agent loop and real jobs.
+//! The held query with the agent loop and real jobs (invariants 7 and 9).
 
 use std::sync::atomic::Ordering::SeqCst;
 

@@ -1,4 +1,4 @@
-//! What the next host makes of a crashed one's jobs.
+//! What the next host makes of a crashed one's jobs (invariant 11).
 
 use std::sync::atomic::Ordering::SeqCst;
 

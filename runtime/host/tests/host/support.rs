@@ -52,6 +52,8 @@ struct Start {
 #[derive(Deserialize, JsonSchema)]
 struct Delegate {
     prompt: String,
+    #[serde(default)]
+    foreground: bool,
 }
 
 /// `start` runs a job that takes `secs`, `wait` waits for all jobs, `delegate` starts a subagent.
@@ -80,7 +82,14 @@ pub(crate) fn work() -> PluginEntry {
             }))
         }))?;
         plugin.tool(Tool::new("delegate", "", async |call, task: Delegate| {
-            Ok(call.start_subagent(SubagentSpec::new(task.prompt)).await?.id().to_string())
+            let job = call.start_subagent(SubagentSpec::new(task.prompt)).await?;
+            Ok(Reply::later(async move {
+                if !task.foreground {
+                    return Ok(json!(job.id()));
+                }
+                job.ended().await;
+                Ok(json!({ "status": call.report(&job), "text": job.text() }))
+            }))
         }))?;
         Ok(())
     })
@@ -178,6 +187,8 @@ pub(crate) struct Flaky {
     pub(crate) down: Arc<AtomicBool>,
     pub(crate) loses_replies: Arc<AtomicBool>,
     pub(crate) slow: Arc<AtomicBool>,
+    /// A commit that begins meanwhile never returns.
+    pub(crate) hangs: Arc<AtomicBool>,
 }
 
 impl Flaky {
@@ -194,6 +205,9 @@ impl Flaky {
 impl Store for Flaky {
     async fn commit(&self, writes: &[Write]) -> anyhow::Result<()> {
         anyhow::ensure!(!self.down.load(Ordering::SeqCst), "disk on fire");
+        if self.hangs.load(Ordering::SeqCst) {
+            std::future::pending::<()>().await;
+        }
         if self.slow.load(Ordering::SeqCst) {
             pass(1).await;
         }
@@ -231,6 +245,50 @@ impl Store for Flaky {
     async fn prune(&self, retention: &Retention, now_ms: u64) -> anyhow::Result<Vec<JobId>> {
         self.store.prune(retention, now_ms).await
     }
+}
+
+/// `detach` starts a job that outlives its host, and ends 500 s after `detacher` was called.
+pub(crate) fn detacher() -> PluginEntry {
+    #[derive(Clone, Copy)]
+    struct EndsAt(tokio::time::Instant);
+
+    #[async_trait]
+    impl Work for EndsAt {
+        async fn wait(&self) -> Ending {
+            tokio::time::sleep_until(self.0).await;
+            Ending::completed("the detached result")
+        }
+
+        async fn stop(&self, _: Duration) -> Vec<String> {
+            vec!["a detached job must not be stopped".into()]
+        }
+    }
+
+    #[async_trait]
+    impl Runner for EndsAt {
+        async fn recover(&self, _: &JobRecord, _: JobContext) -> anyhow::Result<Recovered> {
+            Ok(Recovered::Running(Arc::new(*self)))
+        }
+    }
+
+    let work = EndsAt(tokio::time::Instant::now() + secs(500));
+    PluginEntry::from_fn("detacher", async move |plugin: Activation| {
+        plugin.runner("ends at", work)?;
+        Ok(plugin.tool(Tool::new("detach", "", async move |call, _: NoArguments| {
+            let spec = JobSpec::new("detached").runner("ends at").detached();
+            Ok(call.start_work(spec, async move |_| Ok(work)).await?.id().to_string())
+        }))?)
+    })
+}
+
+pub(crate) fn delegate(prompt: &str, foreground: bool) -> ModelReply {
+    ModelReply::call("delegate", json!({ "prompt": prompt, "foreground": foreground }))
+}
+
+/// The stored jobs of all sessions that have this label, oldest first.
+pub(crate) async fn labelled(host: &Host, label: &str) -> Vec<JobId> {
+    let jobs = host.store().jobs(&JobQuery::new(JobFilter::All)).await.unwrap();
+    jobs.into_iter().filter(|job| job.status.label == label).map(|job| job.status.job).collect()
 }
 
 pub(crate) fn no_input() -> Value {

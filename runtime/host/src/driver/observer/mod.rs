@@ -1,0 +1,141 @@
+//! One observer per job, in the host's services scope, where no rebuild can reach it.
+//! It is the only code that ends a job (invariant 5), and it never awaits a session.
+
+mod conclude;
+mod follow;
+mod launch;
+mod orphans;
+
+use std::sync::Arc;
+
+use scopetree::Scope;
+
+pub(crate) use self::orphans::Heir;
+use crate::base::Error;
+use crate::driver::SessionCore;
+use crate::env::Env;
+use crate::job::{Ending, GuardedWork, Job, Stop, Verdict, Work};
+
+pub(crate) struct Observer {
+    core: Arc<SessionCore>,
+    job: Job,
+    /// The job's own scope, under its session.
+    scope: Scope,
+    /// A child of the activation that the job is to be stopped with.
+    plugin_guard: Option<Scope>,
+    heir: Option<Box<dyn Heir>>,
+}
+
+/// Everything that goes into a job's last record.
+struct Conclusion {
+    ending: Ending,
+    starts_turn: bool,
+}
+
+impl Conclusion {
+    fn new(ending: Ending, starts_turn: bool) -> Self {
+        Self { ending, starts_turn }
+    }
+}
+
+impl Observer {
+    pub(crate) fn new(
+        core: &Arc<SessionCore>,
+        job: &Job,
+        activation: Option<&Scope>,
+        heir: Option<Box<dyn Heir>>,
+    ) -> Self {
+        let scope = core.jobs_scope.child(format!("job {}", job.id()));
+        let plugin_guard = activation.map(|activation| {
+            let plugin_guard = activation.child(format!("stops {}", job.id()));
+            let stop = Stop::new(core.env.deadlines.grace, Some("its plugin was closed"));
+            let job = job.clone();
+            // On an activation that is already closing this runs at once, which is right too.
+            let _ = plugin_guard.defer(async move |_| {
+                job.request_stop(stop);
+                job.ended().await;
+                Ok(())
+            });
+            plugin_guard
+        });
+        Self { core: core.clone(), job: job.clone(), scope, plugin_guard, heir }
+    }
+
+    pub(crate) fn job(&self) -> &Job {
+        &self.job
+    }
+
+    pub(crate) fn scope(&self) -> &Scope {
+        &self.scope
+    }
+
+    fn env(&self) -> &Arc<Env> {
+        &self.core.env
+    }
+
+    /// Takes over a job that an earlier host started.
+    pub(crate) fn resume(self, work: Arc<dyn Work>) {
+        let work = GuardedWork::shared(self.job.id(), work);
+        self.adopt(&work);
+        self.fork(async move |this, scope| this.observe(&scope, work).await);
+    }
+
+    /// Stores the end of a job that an earlier host started. Its notice starts no turn.
+    pub(crate) async fn conclude_recovered(self, ending: Ending) -> Result<(), Error> {
+        let job = self.job.clone();
+        job.decide(Verdict::Natural);
+        self.fork(async move |this, scope| {
+            this.conclude(&scope, Conclusion::new(ending, false), true).await
+        });
+        job.end_stored().await
+    }
+
+    fn fork<F, Fut>(self, body: F)
+    where
+        F: FnOnce(Self, Scope) -> Fut + Send + 'static,
+        Fut: Future<Output = anyhow::Result<()>> + Send + 'static,
+    {
+        let observers = self.env().observers.clone();
+        observers.fork(format!("observer {}", self.job.id()), move |scope| body(self, scope));
+    }
+
+    fn adopt(&self, work: &Arc<GuardedWork>) {
+        self.job.set_output(work.output());
+        self.job.set_work(work.clone(), self.scope.clone());
+    }
+
+    async fn observe(&self, scope: &Scope, work: Arc<GuardedWork>) -> anyhow::Result<()> {
+        if let Some(conclusion) = self.follow(&work).await {
+            self.conclude(scope, conclusion, !work.is_future()).await?;
+            if let Some(plugin_guard) = &self.plugin_guard {
+                plugin_guard.request_close();
+            }
+            tokio::select! {
+                biased;
+                () = work.drained() => {}
+                () = self.scope.closed() => {}
+            }
+        }
+        self.close_scope().await;
+        Ok(())
+    }
+
+    async fn close_scope(&self) {
+        if let Err(error) = self.scope.close_within(self.env().deadlines.stop).await {
+            tracing::warn!(job = %self.job.id(), "the job's cleanup did not finish well: {error}");
+        }
+    }
+}
+
+/// However the observer ends, nobody is left waiting for it.
+impl Drop for Observer {
+    fn drop(&mut self) {
+        self.job.decide(Verdict::Natural);
+        self.core.state.update(|state| state.job_gone(&self.job));
+        drop(self.job.let_go());
+        self.scope.request_close();
+        if let Some(plugin_guard) = &self.plugin_guard {
+            plugin_guard.request_close();
+        }
+    }
+}

@@ -1,0 +1,83 @@
+//! What a query's end stops or leaves behind, in the whole tree of subagents (rule 1).
+
+use std::sync::{Arc, Weak};
+
+use super::State;
+use crate::base::{JobId, Monitor};
+use crate::data::ToolUse;
+use crate::job::Job;
+
+pub(super) struct Subagent {
+    job: Job,
+    state: Weak<Monitor<State>>,
+}
+
+/// The lists of an outcome, as they were when the query's end was decided.
+#[derive(Default)]
+pub(super) struct Aftermath {
+    pub(super) abandoned: Vec<JobId>,
+    pub(super) stopped: Vec<JobId>,
+    pub(super) left_running: Vec<JobId>,
+    pub(super) unapproved: Vec<ToolUse>,
+}
+
+/// What a query's end does to one session of its tree.
+#[derive(Clone, Copy)]
+pub(super) struct Fate {
+    /// Its tasks held the query, as those under a service do not.
+    pub(super) held_query: bool,
+    pub(super) tasks_stop: bool,
+    pub(super) closes: bool,
+}
+
+impl State {
+    pub(crate) fn add_subagent(&mut self, job: &Job, state: &Arc<Monitor<State>>) {
+        self.subagents.push(Subagent { job: job.clone(), state: Arc::downgrade(state) });
+    }
+
+    pub(crate) fn subagent_state(&self, job: &Job) -> Option<Arc<Monitor<State>>> {
+        self.subagents.iter().find(|subagent| subagent.job.id() == job.id())?.state.upgrade()
+    }
+
+    pub(super) fn remove_subagent(&mut self, job: &Job) {
+        self.subagents.retain(|subagent| subagent.job.id() != job.id());
+    }
+
+    pub(crate) fn approval_asked(&mut self, call: &ToolUse) {
+        self.approvals.push(call.clone());
+    }
+
+    pub(crate) fn approval_ended(&mut self, call: &ToolUse) {
+        if let Some(index) = self.approvals.iter().position(|waiting| waiting == call) {
+            self.approvals.remove(index);
+        }
+    }
+
+    /// Adds this session and its subagents to `aftermath`.
+    pub(super) fn survey(&self, fate: Fate, aftermath: &mut Aftermath) {
+        if fate.held_query {
+            aftermath.abandoned.extend(self.task_ids());
+            aftermath.abandoned.extend(self.unfollowed_tasks().cloned());
+            aftermath.unapproved.extend(self.approvals.iter().cloned());
+        }
+        aftermath.left_running.extend(self.jobs.unfollowed.iter().map(|it| it.status.job.clone()));
+        for job in &self.jobs.live {
+            if job.is_detached() {
+                aftermath.left_running.push(job.id().clone());
+            } else if fate.closes && !(fate.held_query && job.is_task()) {
+                aftermath.stopped.push(job.id().clone());
+            }
+        }
+        if fate.closes {
+            aftermath.stopped.extend(self.leftovers().map(|job| job.id().clone()));
+        }
+        for Subagent { job, state } in &self.subagents {
+            let closes = fate.closes || fate.tasks_stop && job.is_task();
+            let held_query = fate.held_query && job.is_task();
+            if let Some(state) = state.upgrade() {
+                let fate = Fate { held_query, tasks_stop: closes, closes };
+                state.read(|state| state.survey(fate, aftermath));
+            }
+        }
+    }
+}

@@ -1,0 +1,39 @@
+//! A model that calls tools at random, until the run's share of calls is used up.
+
+use async_trait::async_trait;
+use serde_json::json;
+
+use super::checks;
+use super::world::Life;
+use crate::agent::{Model, ModelReply, ModelRequest};
+
+const TOOL_CALLS: u32 = 24;
+
+pub(super) struct RandomModel(pub(super) Life);
+
+#[async_trait]
+impl Model for RandomModel {
+    async fn respond(&self, request: &ModelRequest<'_>) -> anyhow::Result<ModelReply> {
+        let (life, session) = (&self.0, request.session().id());
+        if life.has_crashed() {
+            return std::future::pending().await;
+        }
+        let root = life.ledger().root_of(session);
+        *life.ledger().model_calls.entry(root).or_default() += 1;
+        checks::conversation(life, request.messages());
+        life.misbehave_for_a_while("the model").await?;
+
+        let mut reply = ModelReply::text(format!("answer to {}", request.messages().len()));
+        while !life.is_calm() && life.ledger().tool_calls < TOOL_CALLS && life.below(9) < 4 {
+            life.ledger().tool_calls += 1;
+            let own = ["start", "start", "start", "delegate", "delegate", "wait", "stop", "risky"];
+            let own = (life.pick(&own).unwrap_or_default().to_owned(), json!({}));
+            let (tool, input) =
+                life.pick(&life.guest_calls).filter(|_| life.one_in(2)).unwrap_or(own);
+            reply = reply.and_call(tool, input);
+        }
+        let tools: Vec<_> = reply.calls.iter().map(|call| &call.tool).collect();
+        life.note(format_args!("{session}: the model calls {tools:?}"));
+        Ok(reply)
+    }
+}

@@ -1,0 +1,122 @@
+//! The plugins whose tools the model calls, and whose hooks and teardown misbehave.
+
+use std::time::Duration;
+
+use super::work::{self, RUNNER, SimulatedRunner};
+use super::world::Life;
+use crate::base::Error;
+use crate::data::{Decision, ToolUse};
+use crate::job::Job;
+use crate::plugin::{Activation, PluginEntry};
+use crate::session::SubagentSpec;
+use crate::tool::{NoArguments, Reply, Tool, ToolCall};
+
+/// A list for a rebuild. It may lack the plugin that can find detached jobs again.
+pub(super) fn list(life: &Life) -> Vec<PluginEntry> {
+    let mut list = vec![tools(life).revision(life.below(2).to_string())];
+    if life.is_calm() || !life.one_in(6) {
+        list.insert(0, runner(life));
+    }
+    list.push(hooks(life).revision(life.below(u32::MAX).to_string()));
+    list.extend(life.guest_plugins.iter().cloned());
+    list
+}
+
+fn plugin<F, Fut>(id: &str, life: &Life, activate: F) -> PluginEntry
+where
+    F: FnOnce(Life, Activation) -> Fut + Clone + Send + Sync + 'static,
+    Fut: Future<Output = anyhow::Result<()>> + Send + 'static,
+{
+    let life = life.clone();
+    PluginEntry::from_fn(id, move |plugin| activate(life, plugin))
+}
+
+fn runner(life: &Life) -> PluginEntry {
+    plugin("runner", life, async |life, plugin| Ok(plugin.runner(RUNNER, SimulatedRunner(life))?))
+}
+
+fn hooks(life: &Life) -> PluginEntry {
+    plugin("hooks", life, async |life, plugin| {
+        let (before, after, teardown) = (life.clone(), life.clone(), life.clone());
+        plugin.before_call(async move |_, request: ToolUse| {
+            before.misbehave("a hook").await?;
+            Ok(if request.tool == "risky" {
+                Decision::Ask("risky".into())
+            } else {
+                Decision::Allow
+            })
+        })?;
+        plugin.after_call(async move |_, _, _| after.misbehave("a later hook").await)?;
+        plugin.scope().defer(async move |_| teardown.misbehave_for_a_while("a teardown").await)?;
+        life.misbehave("an activation").await
+    })
+}
+
+fn tools(life: &Life) -> PluginEntry {
+    plugin("tools", life, async |life, plugin| {
+        plugin.tool(tool("start", &life, start))?;
+        plugin.tool(tool("delegate", &life, delegate))?;
+        plugin.tool(tool("wait", &life, wait))?;
+        plugin.tool(tool("stop", &life, stop))?;
+        plugin.tool(tool("risky", &life, risky))?;
+        Ok(())
+    })
+}
+
+fn tool<F, Fut>(name: &str, life: &Life, handler: F) -> Tool
+where
+    F: FnOnce(Life, ToolCall) -> Fut + Clone + Send + Sync + 'static,
+    Fut: Future<Output = anyhow::Result<Reply>> + Send + 'static,
+{
+    let life = life.clone();
+    Tool::new(name, "", move |call, _: NoArguments| handler(life, call))
+}
+
+/// Reports the job when it has ended, or after `patience`.
+fn report_within(call: ToolCall, job: Job, patience: Duration) -> Reply {
+    Reply::later(async move {
+        let _ = tokio::time::timeout(patience, job.ended()).await;
+        Reply::json(&call.report(&job))
+    })
+}
+
+async fn start(life: Life, call: ToolCall) -> anyhow::Result<Reply> {
+    let (spec, launch) = work::plan(&life);
+    let patience = life.pick_time(&[0, 0, 1000, 30_000]);
+    let spec = if patience.is_zero() { spec } else { spec.foreground() };
+    let job = call.start_work(spec, launch).await?;
+    Ok(report_within(call, job, patience))
+}
+
+async fn delegate(life: Life, call: ToolCall) -> anyhow::Result<Reply> {
+    let spec = SubagentSpec::new("help");
+    if life.one_in(2) {
+        let job = call.start_subagent(spec.foreground()).await?;
+        return Ok(report_within(call, job, Duration::MAX));
+    }
+    let spec = if life.one_in(4) { spec.timeout(life.pick_time(&[1000, 5000])) } else { spec };
+    Ok(call.start_subagent(spec).await?.id().to_string().into())
+}
+
+async fn any_job(life: &Life, call: &ToolCall) -> anyhow::Result<Job> {
+    let listed = life.pick(&call.session().jobs().await?);
+    Ok(call.job(&listed.ok_or_else(|| Error::invalid("there is no job"))?.job).await?)
+}
+
+async fn wait(life: Life, call: ToolCall) -> anyhow::Result<Reply> {
+    let job = any_job(&life, &call).await?;
+    Ok(report_within(call, job, life.pick_time(&[0, 1000, 30_000])))
+}
+
+async fn stop(life: Life, call: ToolCall) -> anyhow::Result<Reply> {
+    let job = any_job(&life, &call).await?;
+    job.stop(life.pick_time(&[0, 1000])).await;
+    Reply::json(&call.report(&job))
+}
+
+async fn risky(life: Life, call: ToolCall) -> anyhow::Result<Reply> {
+    let cleanup = life.clone();
+    call.scope().defer(async move |_| cleanup.misbehave_for_a_while("a call's cleanup").await)?;
+    life.misbehave_for_a_while("a tool").await?;
+    Ok(().into())
+}

@@ -1,0 +1,106 @@
+//! Rule 6: outside code cannot wedge the host.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use scopetree_host::testing::{ScriptedModel, TestHost};
+use scopetree_host::*;
+
+use crate::support::*;
+
+struct Treacherous;
+
+#[async_trait]
+impl Work for Treacherous {
+    async fn wait(&self) -> Ending {
+        pass(5).await;
+        Ending::completed("done all the same")
+    }
+
+    async fn stop(&self, _: Duration) -> Vec<String> {
+        panic!("in stop")
+    }
+
+    async fn write(&self, _: &str, _: bool) -> anyhow::Result<()> {
+        panic!("in write")
+    }
+
+    fn progress(&self) -> Progress {
+        panic!("in progress")
+    }
+
+    fn processes(&self) -> Vec<ProcessInfo> {
+        panic!("in processes")
+    }
+
+    fn output(&self) -> Option<Arc<dyn Output>> {
+        panic!("in output")
+    }
+}
+
+impl Drop for Treacherous {
+    fn drop(&mut self) {
+        panic!("in drop");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn work_that_panics_everywhere_still_has_its_ending() {
+    let test = TestHost::start([]).await;
+    let start = || test.session().start_work(JobSpec::new("job"), async |_| Ok(Treacherous));
+    let (left_alone, stopped) = (start().await.unwrap(), start().await.unwrap());
+    assert_eq!(test.host().snapshot().jobs().count(), 2);
+    assert!(left_alone.write("text", false).await.unwrap_err().to_string().contains("in write"));
+    assert!(stopped.stop(secs(1)).await.survivors[0].contains("in stop"));
+    assert_eq!(left_alone.ended().await.state, JobState::Completed);
+    test.close().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_call_whose_cleanup_hangs_is_named_and_the_session_goes_on() {
+    let sticky = PluginEntry::from_fn("sticky", async |plugin: Activation| {
+        Ok(plugin.tool(Tool::new("stick", "", async |call, _: NoArguments| {
+            Ok(call.scope().defer(async |_| slept(9999).await.map(drop))?)
+        }))?)
+    });
+    let test = TestHost::start([sticky]).await;
+    let session = test.agent(echoing(ScriptedModel::new().call("stick", no_input()))).await;
+    let outcome = ask(&session).await.1;
+    assert_eq!((outcome.released, outcome.code), (Released::Ended, Some(ErrorCode::Cancelled)));
+    assert!(outcome.text.contains("call stick"), "{outcome:?}");
+    let began = tokio::time::Instant::now();
+    assert!(ask(&session).await.1.is_success() && began.elapsed() < secs(60));
+    pass(9999).await;
+    test.close().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_refusal_that_a_fiber_passes_up_during_the_close_does_not_fail_it() {
+    let test = TestHost::start([]).await;
+    let session = test.session().clone();
+    session.start_job(JobSpec::new("slow"), |scope| slow_to_stop(scope, 2)).await.unwrap();
+    test.session().scope().fork("starter", async move |_| -> anyhow::Result<()> {
+        loop {
+            session.start_job(JobSpec::new("job"), |_| slept(0)).await?;
+            pass(1).await;
+        }
+    });
+    pass(1).await;
+    test.close().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn closing_the_host_from_a_tool_only_requests_it() {
+    let test = TestHost::start([]).await;
+    let host = test.host().clone();
+    let closer = PluginEntry::from_fn("closer", async move |plugin: Activation| {
+        Ok(plugin.tool(Tool::new("close", "", async move |_, _: NoArguments| {
+            host.close().await?;
+            Ok(format!("closed: {}", host.scope().is_closed()))
+        }))?)
+    });
+    test.rebuild([closer]).await;
+    assert_eq!(test.call("close", no_input()).await.output["text"], "closed: false");
+    test.host().scope().closed().await;
+    test.close().await;
+}
