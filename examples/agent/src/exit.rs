@@ -3,8 +3,10 @@
 use std::fmt::Display;
 use std::process::ExitCode;
 
-use scopetree::{CloseError, Signal};
+use scopetree::CloseError;
 use scopetree_host::ErrorCode;
+
+use crate::signals::Signal;
 
 /// The documented exit codes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

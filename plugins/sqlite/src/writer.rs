@@ -125,6 +125,9 @@ impl Writer {
         if let Some(damage) = self.damage.get() {
             return Err(anyhow!("it is damaged, and is no longer written to: {damage}"));
         }
+        // SQLite would go on writing to a file that nobody can open again.
+        let is_deleted = |path| matches!(std::fs::exists(path), Ok(false));
+        ensure!(!connection.path().is_some_and(is_deleted), "it has been deleted or moved");
         execute(connection, "BEGIN IMMEDIATE")?;
         let format: i64 =
             connection.prepare_cached("PRAGMA user_version")?.query_row([], |row| row.get(0))?;

@@ -27,7 +27,7 @@ fn flooding(arguments: &str) -> String {
 
 #[tokio::test]
 async fn a_signal_during_a_hold_gives_a_result_and_its_exit_code() {
-    for (signal, code) in [(Signal::INT, 130), (Signal::TERM, 143)] {
+    for (signal, code) in [(Signal::INT, 130), (Signal::TERM, 143), (Signal::HUP, 129)] {
         let sandbox = sandbox!();
         let mut run = started(&sandbox, &background(ENDLESS), &[]).await;
         let held = run.until("held").await;

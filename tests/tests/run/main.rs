@@ -6,6 +6,7 @@ mod ceilings;
 mod endings;
 mod files;
 mod rebuilds;
+mod results;
 mod resuming;
 mod scripts;
 mod usage;

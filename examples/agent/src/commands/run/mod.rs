@@ -42,7 +42,7 @@ pub(crate) struct RunArgs {
     /// What runs without asking: tools, commands such as 'shell(git status*)', or all
     #[arg(long, value_name = "RULE,...", value_parser = rules)]
     allow: Vec<Rules>,
-    /// The most model calls that the prompt may lead to [default: 500]
+    /// The most model calls that the prompt may lead to, subagents' included [default: 500 each]
     #[arg(long, value_name = "N", value_parser = at_least_one)]
     max_turns: Option<NonZeroU32>,
     /// Carry on a stored session. It needs no prompt
@@ -144,6 +144,7 @@ async fn start(args: RunArgs, context: &Context, output: &Output) -> Result<Star
         None => app.location.open(options).await?,
     };
     let events = session.events(session.cursor());
+    let hold = hold.close_session().end_on_store_failure();
     let query = session.query_with(prompt, hold).await?;
     Ok(Started { app, session, query, events })
 }

@@ -208,9 +208,20 @@ impl View {
         };
         // This must be read, so it may wrap.
         self.out.extend(why.map(|why| paint(WAITING, &format!("! {why}")) + "\n"));
-        for job in &outcome.abandoned {
-            let label = self.labels.get(job.as_str()).cloned().unwrap_or_default();
-            self.line(None, WAITING, &format!("  without {}", one_line(job.as_str(), 64)), &label);
+        let lists = [
+            ("without", &outcome.abandoned),
+            ("stopped", &outcome.stopped),
+            ("left running", &outcome.left_running),
+        ];
+        for (fate, jobs) in lists {
+            for job in jobs {
+                let label = self.labels.get(job.as_str()).cloned().unwrap_or_default();
+                self.line(None, WAITING, &format!("  {fate} {}", one_line(job, 64)), &label);
+            }
+        }
+        for call in &outcome.unapproved {
+            let head = format!("  never approved: {}", one_line(&call.tool, 64));
+            self.line(None, WAITING, &head, &gist(&call.input));
         }
         let usage = outcome.usage;
         if usage.input_tokens > 0 || usage.output_tokens > 0 {
