@@ -44,7 +44,9 @@ impl Hosts {
     pub(crate) fn leave(&self, host: &HostId) -> io::Result<()> {
         let Some(file) = self.joined.lock().remove(host) else { return Ok(()) };
         // Closing is not enough while a child between fork and exec has a copy.
+        #[cfg(unix)]
         file.unlock()?;
+        drop(file);
         remove(&self.path(host))
     }
 

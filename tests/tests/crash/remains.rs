@@ -45,8 +45,8 @@ async fn a_job_whose_host_and_supervisor_were_killed_is_ended() {
         sandbox.write_config(format!("[[plugin]]\nid = 'shell'\ncontainment = '{containment}'\n"));
         let mut run = sandbox.run_script(&in_background(STUBBORN), &[]);
         run.until("held").await;
-        assert!(records(&sandbox).contains(&format!("mode={containment}")));
         kill_both(&sandbox, run).await;
+        assert!(records(&sandbox).contains(&format!("mode={containment}")));
         assert_eq!(only_job(&sandbox).await["state"], "lost");
         sandbox.assert_nothing_left();
     }

@@ -1,12 +1,14 @@
 //! The control socket, through which `tree` and `jobs` reach a running host.
 //!
-//! Each host listens on `STATE/control/HOST.sock`. A connection carries one request and one
-//! reply, each a line of JSON.
+//! Each host listens on `STATE/control/HOST.sock`, or on Windows on a named pipe. A connection
+//! carries one request and one reply, each a line of JSON.
 
 mod client;
+#[cfg(windows)]
+mod pipe_security;
 mod protocol;
 mod server;
-#[cfg_attr(not(unix), path = "unsupported.rs")]
+#[cfg_attr(windows, path = "pipe.rs")]
 mod socket;
 
 pub(crate) use self::client::{Client, Sighting};

@@ -33,7 +33,6 @@ pub(crate) fn serve(scope: &Scope, host: Host, state: &Path) {
             });
             scope.fork("accept", async move |scope| accept(&scope, &listener, &host).await);
         }
-        Err(error) if error.kind() == std::io::ErrorKind::Unsupported => {}
         Err(error) => {
             let path = path.display();
             tracing::warn!("`tree` and `jobs stop` cannot reach this host: {path}: {error}");

@@ -169,7 +169,8 @@ impl Permissions {
 fn script_of(input: &Value) -> Script {
     let mut script = Script::parse(input["command"].as_str().unwrap_or_default());
     // `BASH_ENV` or `PATH` can run anything.
-    if input["env"].as_object().is_some_and(|env| !env.is_empty()) {
+    let has_env = input["env"].as_object().is_some_and(|env| !env.is_empty());
+    if has_env || !crate::shell::dialect::is_like_bash() {
         script.clarity = Clarity::Unclear;
     }
     script

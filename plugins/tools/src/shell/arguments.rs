@@ -24,7 +24,7 @@ const DEFAULT_WAIT: Duration = Duration::from_secs(120);
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct ShellArguments {
-    /// The bash script to run.
+    /// The script to run.
     pub command: String,
     /// The directory to run it in, for this call only.
     pub cwd: Option<String>,

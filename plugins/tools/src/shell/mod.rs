@@ -1,6 +1,7 @@
 //! The `shell` tool.
 
 mod arguments;
+pub(crate) mod dialect;
 mod environment;
 mod exports;
 mod keys;
@@ -31,15 +32,13 @@ use self::{
 };
 
 const ID: &str = "shell";
-const DESCRIPTION: &str = "Runs a bash script as a job, and returns its output (stdout and stderr \
-    merged) and how it ended. `cd` and `export` in a foreground call hold for later calls. Calls \
-    made together run concurrently, so put steps that depend on each other in one script. For slow \
-    work set `background`: the call returns a job id at once. A foreground call that outlasts \
-    `wait` goes on in the background too. Call job_wait to wait for such a job's result; do not \
-    poll or sleep. Start a server or watcher with `background` and `kind` service, and use \
-    job_wait with `until` to see it ready. For prompts, REPLs, editors and pagers, set `stdin` and \
-    `background`, and use job_input. Everything that a job starts is stopped with it, and when the \
-    session ends.";
+const USAGE: &str = "Calls made together run concurrently, so put steps that depend on each other \
+    in one script. For slow work set `background`: the call returns a job id at once. A \
+    foreground call that outlasts `wait` goes on in the background too. Call job_wait to wait for \
+    such a job's result; do not poll or sleep. Start a server or watcher with `background` and \
+    `kind` service, and use job_wait with `until` to see it ready. For prompts, REPLs, editors \
+    and pagers, set `stdin` and `background`, and use job_input. Everything that a job starts is \
+    stopped with it, and when the session ends.";
 /// How long output may stay open after the shell's exit before the job counts as a server.
 const BRIEF_WAIT: Duration = Duration::from_millis(250);
 
@@ -162,7 +161,9 @@ impl Shell {
     ) -> anyhow::Result<(Process, Option<Arc<Recording>>)> {
         let (dir, script) = (std::path::absolute(job.dir()?)?, &arguments.command);
         let (cwd, environment) = (start.cwd.clone(), start.environment.clone());
-        let recorded = !arguments.in_background() && wrapper::may_change_the_shell(script);
+        let recorded = dialect::HAS_WRAPPER
+            && !arguments.in_background()
+            && wrapper::may_change_the_shell(script);
         let recording = recorded.then(|| Arc::new(Recording::new(&dir, start)));
         let mut command = wrapper::command(script, recording.as_deref().map(Recording::file))
             .envs(environment)
@@ -192,8 +193,9 @@ impl Plugin for Shell {
 
     async fn activate(&self, plugin: Activation) -> anyhow::Result<()> {
         let shell = Arc::new(self.clone());
+        let description = format!("{} {USAGE}", dialect::introduction());
         plugin
-            .tool(Tool::new(ID, DESCRIPTION, move |call, arguments| shell.call(call, arguments)))?;
+            .tool(Tool::new(ID, description, move |call, arguments| shell.call(call, arguments)))?;
         plugin.runner(ID, ProcessRunner)?;
         Ok(())
     }

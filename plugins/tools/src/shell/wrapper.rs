@@ -42,7 +42,9 @@ pub(super) fn command(script: &str, save_to: Option<&Path>) -> Command {
     let is_long = script.len() > LONGEST_STRING;
     let (run, prelude) = match save_to {
         Some(_) => (format!("{RUN}; {SAVE}"), format!("{UNEXPORT}; {PREPARE_TO_SAVE}")),
-        None if shell_stays && !is_long => (RUN.to_owned(), UNEXPORT.to_owned()),
+        None if super::dialect::HAS_WRAPPER && shell_stays && !is_long => {
+            (RUN.to_owned(), UNEXPORT.to_owned())
+        }
         None => return Command::shell(script).env_clear(),
     };
     let command = if is_long {

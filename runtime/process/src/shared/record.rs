@@ -2,11 +2,15 @@
 
 use std::{
     fs::{self, File},
-    io::{Seek, Write},
+    io::{self, Seek, Write},
     path::Path,
 };
 
-use super::{files::create_private, layout::STATUS, report::Report};
+use super::{
+    files::create_private,
+    layout::{LOG, STATUS},
+    report::Report,
+};
 
 /// The file always has this size and is rewritten in place, so a full disk cannot refuse it.
 const SIZE: usize = 2048;
@@ -47,4 +51,9 @@ impl Record {
     pub(crate) fn read(dir: &Path) -> Option<Report> {
         Report::decode(&fs::read_to_string(dir.join(STATUS)).ok()?)
     }
+}
+
+/// Fails with `NotFound` if no process was started in `dir`. Its log may have been deleted since.
+pub(crate) fn expect_a_process(dir: &Path) -> io::Result<()> {
+    fs::metadata(dir.join(LOG)).or_else(|_| fs::metadata(dir.join(STATUS))).map(drop)
 }

@@ -120,6 +120,8 @@ impl Supervisor {
             let _ = self.clients.listen(&spec.dir);
         }
         tree.introduce(report);
+        // The host need not wait for the rest.
+        self.clients.send(&report.encode());
         report.left.extend(Entry::read(report.leader).map(|leader| leader.id));
         report.keeper = Entry::read(report.supervisor).map(|own| own.id);
         report.pid_space = table::pid_space();

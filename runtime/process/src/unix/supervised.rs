@@ -1,7 +1,7 @@
 //! The host's side of a supervisor.
 
 use std::{
-    fs, io,
+    io,
     os::fd::{AsFd, OwnedFd},
     path::{Path, PathBuf},
 };
@@ -20,7 +20,8 @@ use crate::{
     process::Link,
     shared::{
         launch::{NULL, Stream},
-        layout::{CONTROL, LOG},
+        layout::CONTROL,
+        record::expect_a_process,
         report::Report,
         spec::{Ends, Spec},
     },
@@ -57,7 +58,7 @@ impl Connection {
 
     pub(super) async fn attach(dir: &Path) -> io::Result<Self> {
         use io::ErrorKind::{ConnectionRefused, ConnectionReset, NotFound};
-        fs::metadata(dir.join(LOG))?;
+        expect_a_process(dir)?;
         let socket = match connect(dir).await {
             Ok(socket) => Some(socket),
             Err(e) if matches!(e.kind(), NotFound | ConnectionRefused | ConnectionReset) => None,
@@ -125,7 +126,7 @@ impl Connection {
 /// A socket's path holds about 100 bytes, so this goes through the directory's descriptor.
 #[cfg(target_os = "linux")]
 async fn connect(dir: &Path) -> io::Result<UnixStream> {
-    let opened = fs::File::open(dir)?;
+    let opened = std::fs::File::open(dir)?;
     let descriptor = std::os::fd::AsRawFd::as_raw_fd(&opened);
     UnixStream::connect(format!("/proc/self/fd/{descriptor}/{CONTROL}")).await
 }

@@ -6,7 +6,7 @@ mod plan;
 mod shell;
 
 use std::{
-    fs, io,
+    io,
     os::windows::process::ExitStatusExt,
     path::Path,
     process::{ExitStatus, Stdio},
@@ -27,8 +27,7 @@ use crate::{
     pipes::Pipes,
     process::Link,
     shared::{
-        layout::LOG,
-        record::Record,
+        record::{Record, expect_a_process},
         report::{Mode, Report},
     },
 };
@@ -80,7 +79,7 @@ pub(crate) fn start(command: &Command) -> Result<(Driver, Dir, Pipes), SpawnErro
 
 /// A tree ends with its host, so all that there is to find is its last report.
 pub(crate) async fn attach(dir: &Path) -> io::Result<Driver> {
-    fs::metadata(dir.join(LOG))?;
+    expect_a_process(dir)?;
     if !Output::open(dir).has_ended() {
         let message = "on Windows, only its own host can reach a running process";
         return Err(io::Error::new(io::ErrorKind::Unsupported, message));

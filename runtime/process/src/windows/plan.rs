@@ -4,7 +4,7 @@ use std::{
     env,
     ffi::OsStr,
     fs, io,
-    path::{self, Path, PathBuf},
+    path::{self, Component, Path, PathBuf, Prefix},
     process,
 };
 
@@ -34,6 +34,11 @@ pub(super) fn prepare(command: &Command) -> Result<(process::Command, Dir), Spaw
         }
         Target::Script(script) => {
             refuse_nul(script.as_ref(), || "the script".to_owned())?;
+            if shell::name() == "cmd" && is_on_a_share(&cwd) {
+                // It would run the script in the system's directory instead.
+                let error = io::Error::other("cmd cannot work on a network share");
+                return Err(SpawnError::Directory { path: cwd, error });
+            }
             let dir = command.create_log_dir()?;
             let program = shell::command(script, &command.args, dir.path())
                 .map_err(|error| SpawnError::Log { path: dir.path().to_owned(), error })?;
@@ -49,6 +54,11 @@ fn refuse_nul(text: &OsStr, what: impl FnOnce() -> String) -> Result<(), SpawnEr
         Some(at) => Err(SpawnError::Invalid(format!("{} has a NUL byte at offset {at}", what()))),
         None => Ok(()),
     }
+}
+
+fn is_on_a_share(dir: &Path) -> bool {
+    let Some(Component::Prefix(prefix)) = dir.components().next() else { return false };
+    matches!(prefix.kind(), Prefix::UNC(..) | Prefix::VerbatimUNC(..))
 }
 
 fn enterable(dir: &Path) -> io::Result<PathBuf> {

@@ -60,6 +60,7 @@ async fn reap(pid: u32) {
 on! { [supervisor, namespace, watchdog, process_group]
     async fn the_next_host_ends_what_was_left(t) {
         abandon(&t, "trap '' TERM; sleep 300 & setsid sleep 300 & (sleep 300 &); wait", 3).await?;
+        fs::remove_file(t.dir.join("log/output.log"))?;
         assert_eq!(recover(&t).await?, []);
         assert_eq!(t.workers(), []);
     }

@@ -240,6 +240,21 @@ on! { [supervisor, namespace, watchdog]
     }
 }
 
+on! { [process_group]
+    async fn what_leaves_the_group_is_not_stopped(t) {
+        let script = format!("setsid sh -c '{GATE}' & (setsid sh -c '{GATE}' &); set -m; sh -c '{GATE}' & wait");
+        let process = t.start(&script).await?;
+        let is_sh = |pid: &u32| fs::read(format!("/proc/{pid}/comm")).is_ok_and(|name| name == b"sh\n");
+        let leads_a_group = |pid: &u32| stat(*pid).is_some_and(|stat| stat[2] == pid.to_string());
+        let escaped = || t.workers().into_iter().filter(is_sh).filter(leads_a_group).count();
+        eventually(|| escaped() == 3).await;
+        assert!(process.stop(NEVER).await?.tree_empty);
+        assert_eq!(escaped(), 3);
+        fs::write(t.dir.join("go"), "")?;
+        eventually(|| escaped() == 0).await;
+    }
+}
+
 on! { [namespace]
     async fn a_job_sees_only_itself_and_cannot_kill_what_holds_it(t) {
         let script = "kill -KILL $PPID; kill -STOP $PPID; echo /proc/[0-9]*; id -u";

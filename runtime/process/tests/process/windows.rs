@@ -4,6 +4,7 @@ use std::{
     env, fs,
     io::{self, Write},
     net::{TcpListener, TcpStream},
+    os::windows::process::CommandExt,
     path::Path,
     process::{self, Stdio},
     time::Duration,
@@ -13,6 +14,7 @@ use anyhow::Result;
 use scopetree::Scope;
 use scopetree_process::{Command, Containment, Process, SpawnError, Stdin};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use windows_sys::Win32::System::Threading::{CREATE_NEW_PROCESS_GROUP, DETACHED_PROCESS};
 
 const AS_CHILD: [&str; 5] = ["--exact", "windows::child", "--ignored", "--nocapture", "--"];
 /// What the test harness prints comes before this.
@@ -24,11 +26,8 @@ const NEVER: Duration = Duration::from_secs(3600);
 #[ignore = "not a test: the other tests start it"]
 fn child() -> Result<()> {
     let Ok(role) = env::var("ROLE") else { return Ok(()) };
-    let start = |role, quiet| {
-        let stream = || if quiet { Stdio::null() } else { Stdio::inherit() };
-        let mut child = process::Command::new(env::current_exe()?);
-        child.args(AS_CHILD).env("ROLE", role).stdout(stream()).stderr(stream()).spawn()
-    };
+    let mut sleeper = process::Command::new(env::current_exe()?);
+    sleeper.args(AS_CHILD).env("ROLE", "sleeper");
     print!("{START}");
     io::stdout().flush()?;
     match &*role {
@@ -44,8 +43,11 @@ fn child() -> Result<()> {
             eprint!("note");
             io::copy(&mut io::stdin(), &mut io::stdout())?;
         }
-        "parent" => drop(start("sleeper", false)?.wait()),
-        "server" => drop(start("sleeper", false)?),
+        "parent" => drop(sleeper.status()?),
+        "server" => drop(sleeper.spawn()?),
+        "daemon" => {
+            drop(sleeper.creation_flags(DETACHED_PROCESS | CREATE_NEW_PROCESS_GROUP).spawn()?)
+        }
         // The test sees it alive for as long as this connection lasts.
         "sleeper" => {
             let _connection = TcpStream::connect(env::var("WITNESS")?)?;
@@ -162,6 +164,20 @@ fn a_server_outlives_its_leader_and_ends_with_the_scope() {
         assert!(process.status().tree_empty);
         gone.await;
         assert_eq!(Process::attach(scope, dir.join("log")).await?.status().exit_code(), Some(7));
+        Ok(())
+    });
+}
+
+#[test]
+fn a_daemon_without_a_console_or_a_parent_is_stopped() {
+    run(async |scope, _| {
+        let (witness, address) = Witness::new()?;
+        let process = role_of("daemon").env("WITNESS", address).spawn(scope).await?;
+        let gone = witness.started().await?;
+        process.wait().await?;
+        assert_eq!(process.members().len(), 1);
+        process.stop(NEVER).await?;
+        gone.await;
         Ok(())
     });
 }
