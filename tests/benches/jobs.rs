@@ -42,7 +42,7 @@ mod rows {
         }
         times.ours.drain(..WARM_UP);
         times.bare.drain(..WARM_UP);
-        times.report("true", 4.0);
+        times.report("true", 3.0);
     }
 
     pub(super) fn large_output() {
