@@ -4,7 +4,9 @@
 //! whose provider refused a request fails when the provider is dropped.
 
 mod answer;
+mod read;
 mod request;
+mod schema;
 mod stream;
 
 use std::net::{SocketAddr, TcpListener};
@@ -17,9 +19,11 @@ use axum::extract::DefaultBodyLimit;
 use axum::http::HeaderMap;
 use axum::response::Response;
 use axum::routing::post;
+use axum::serve::ListenerExt;
 use tokio::sync::oneshot;
 
-pub use answer::{Answer, End};
+use self::stream::Turn;
+pub use answer::{Answer, End, Habit};
 pub use request::{Entry, Request};
 
 /// The only key that the provider accepts.
@@ -32,17 +36,20 @@ pub enum Format {
     Anthropic,
     /// `POST /v1/chat/completions`.
     OpenAi,
+    /// `POST /v1/responses`.
+    Responses,
 }
 
 impl Format {
-    /// Both of them.
-    pub const ALL: [Self; 2] = [Self::Anthropic, Self::OpenAi];
+    /// All of them.
+    pub const ALL: [Self; 3] = [Self::Anthropic, Self::OpenAi, Self::Responses];
 
     /// A value for `--model`.
     pub fn model(self) -> &'static str {
         match self {
             Self::Anthropic => "anthropic::mock",
             Self::OpenAi => "openai::mock",
+            Self::Responses => "openai-responses::mock",
         }
     }
 
@@ -50,7 +57,7 @@ impl Format {
     pub fn key_variable(self) -> &'static str {
         match self {
             Self::Anthropic => "ANTHROPIC_API_KEY",
-            Self::OpenAi => "OPENAI_API_KEY",
+            Self::OpenAi | Self::Responses => "OPENAI_API_KEY",
         }
     }
 }
@@ -67,6 +74,8 @@ pub struct Provider {
 struct Log {
     requests: Vec<Request>,
     refusals: Vec<String>,
+    context: Option<usize>,
+    overflows: usize,
 }
 
 impl Provider {
@@ -82,6 +91,7 @@ impl Provider {
         let router = Router::new()
             .route("/v1/messages", route(Format::Anthropic))
             .route("/v1/chat/completions", route(Format::OpenAi))
+            .route("/v1/responses", route(Format::Responses))
             .layer(DefaultBodyLimit::max(32 << 20));
 
         let listener = TcpListener::bind("127.0.0.1:0").expect("a loopback port");
@@ -92,6 +102,7 @@ impl Provider {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
             runtime.expect("a runtime").block_on(async {
                 let listener = tokio::net::TcpListener::from_std(listener).expect("a listener");
+                let listener = listener.tap_io(|stream| drop(stream.set_nodelay(true)));
                 tokio::select! {
                     _ = axum::serve(listener, router).into_future() => {}
                     _ = stopped => {}
@@ -105,6 +116,18 @@ impl Provider {
     pub fn script(answers: impl IntoIterator<Item = Answer>) -> Self {
         let answers: Vec<_> = answers.into_iter().collect();
         Self::start(move |request| answers[request.number.min(answers.len() - 1)].clone())
+    }
+
+    /// Refuses a request of more than `tokens`, at four bytes each, and reports each one's size.
+    #[must_use]
+    pub fn with_context(self, tokens: usize) -> Self {
+        self.log.lock().unwrap().context = Some(tokens);
+        self
+    }
+
+    /// How many requests were too long for the context. They do not fail the test.
+    pub fn overflows(&self) -> usize {
+        self.log.lock().unwrap().overflows
     }
 
     /// A value for `--base-url`.
@@ -144,7 +167,7 @@ fn serve(
 ) -> Response {
     let (name, expected) = match format {
         Format::Anthropic => ("x-api-key", KEY.to_owned()),
-        Format::OpenAi => ("authorization", format!("Bearer {KEY}")),
+        Format::OpenAi | Format::Responses => ("authorization", format!("Bearer {KEY}")),
     };
     let given = headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default();
     let mut log = log.lock().unwrap();
@@ -153,11 +176,17 @@ fn serve(
         _ if given != expected => (401, format!("incorrect API key provided: {given}")),
         Err(reason) => (400, format!("{reason:#}")),
         Ok(request) => {
+            let tokens = body.len() / 4;
+            let turn = Turn { number, prefix: request.prefix, tokens: log.context.map(|_| tokens) };
+            if let Some(limit) = log.context.filter(|limit| tokens > *limit) {
+                log.overflows += 1;
+                return Answer::overflow(format, tokens, limit).into_response(format, turn);
+            }
             log.requests.push(request.clone());
             drop(log);
-            return model(&request).into_response(format, number);
+            return model(&request).into_response(format, turn);
         }
     };
     log.refusals.push(reason.clone());
-    Answer::status(status, reason).into_response(format, number)
+    Answer::status(status, reason).into_response(format, Turn::default())
 }

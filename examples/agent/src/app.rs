@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use scopetree::Scope;
 use scopetree_host::{Host, Location, Rebuild, SessionId};
 
-use crate::config::{self, ConfigFile, Plugins, Settings};
+use crate::config::{self, Config, ConfigFile, Plugins, Settings};
 use crate::context::Context;
 use crate::exit::Failure;
 
@@ -23,6 +23,20 @@ impl Setup {
     pub(crate) fn allow_all() -> Self {
         Self { allow: vec!["all".into()], ..Self::default() }
     }
+
+    pub(crate) async fn load(self, context: &Context) -> Result<Loaded, Failure> {
+        let file = ConfigFile::find(context.common.config.as_deref(), self.allow)?;
+        let (text, config) = file.load().await?;
+        Ok(Loaded { file, text, config, resume: self.resume })
+    }
+}
+
+/// A setup whose config has been read. Nothing has started yet.
+pub(crate) struct Loaded {
+    file: ConfigFile,
+    text: String,
+    pub(crate) config: Config,
+    resume: Option<SessionId>,
 }
 
 pub(crate) struct App {
@@ -38,17 +52,18 @@ pub(crate) struct App {
 impl App {
     /// Reads the config, opens the host, activates the plugins and starts to watch the config.
     pub(crate) async fn open(context: &Context, setup: Setup) -> Result<Self, Failure> {
-        context.signals.or_stop(Self::start(context, setup)).await?
+        let open = async { Self::start(context, setup.load(context).await?).await };
+        context.signals.or_stop(open).await?
     }
 
-    async fn start(context: &Context, setup: Setup) -> Result<Self, Failure> {
-        let file = ConfigFile::find(context.common.config.as_deref(), setup.allow)?;
-        let (text, config) = file.load().await?;
+    /// Like [`open`](Self::open), for a caller that needs the config first.
+    pub(crate) async fn start(context: &Context, loaded: Loaded) -> Result<Self, Failure> {
+        let Loaded { file, text, config, resume } = loaded;
         // Older than the host, so that it still answers while the host closes.
         let control = context.scope.child("control");
         let host = context.open_host(&config.settings.store).await?;
         crate::control::serve(&control, host.clone(), &context.state_dir()?);
-        let cwd = match (&context.common.cwd, &setup.resume) {
+        let cwd = match (&context.common.cwd, &resume) {
             (Some(cwd), _) => cwd.clone(),
             (None, Some(session)) => directory_of(context, &host, session).await?,
             (None, None) => ".".into(),

@@ -2,28 +2,30 @@
 
 use std::ffi::OsString;
 use std::num::NonZeroU32;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 use clap::{ArgGroup, Args};
 use scopetree_claude::ClaudeCode;
 use scopetree_host::{Agent, Backend, parse_duration};
-use scopetree_llm::Llm;
+use scopetree_llm::LlmBuilder;
+use scopetree_tools::Permissions;
 
 use crate::app::App;
 use crate::cli::at_least_one;
+use crate::config::{Config, Settings};
 use crate::exit::Failure;
 use crate::script::{Script, ScriptModel};
 
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Backend (choose one)")]
-#[command(group(ArgGroup::new("backend").required(true).args(["script", "model", "claude"])))]
+#[command(group(ArgGroup::new("backend").args(["script", "model", "claude"])))]
 pub(crate) struct BackendArgs {
     /// A scripted model, which needs no key. Its tools and jobs are real
     #[arg(long, value_name = "FILE")]
     script: Option<PathBuf>,
-    /// A provider's model, such as anthropic::NAME or openai::NAME
+    /// A provider's model: anthropic::NAME, openai::NAME or openai-responses::NAME [default: the config's]
     #[arg(long, value_name = "PROVIDER::NAME")]
     model: Option<String>,
     /// Where --model is served, such as http://127.0.0.1:8080/v1/
@@ -32,6 +34,12 @@ pub(crate) struct BackendArgs {
     /// The limit of each reply of --model [default: the model's own]
     #[arg(long, value_name = "N", value_parser = at_least_one, conflicts_with_all = ["script", "claude"])]
     max_tokens: Option<NonZeroU32>,
+    /// The context size of --model in tokens, where it is not known or should be smaller
+    #[arg(long, value_name = "N", value_parser = at_least_one, conflicts_with_all = ["script", "claude"])]
+    context: Option<NonZeroU32>,
+    /// The start of the system prompt of --model
+    #[arg(long, value_name = "TEXT", conflicts_with_all = ["script", "claude"])]
+    system: Option<String>,
     /// How long --model may send nothing before the call fails [default: 5m]
     #[arg(long, value_name = "D", value_parser = parse_duration, conflicts_with_all = ["script", "claude"])]
     stall_timeout: Option<Duration>,
@@ -64,25 +72,56 @@ impl BackendArgs {
         }
     }
 
-    pub(crate) async fn choose(&self) -> Result<Choice, Failure> {
+    /// Whether its calls need no approval, since the user wrote each of them.
+    pub(crate) fn is_trusted(&self) -> bool {
+        self.script.is_some()
+    }
+
+    pub(crate) async fn choose(&self, config: &Config) -> Result<Choice, Failure> {
+        let Settings { models, base_url, .. } = &config.settings;
         if let Some(path) = &self.script {
             return Ok(Choice::Script(Script::load(path).await?));
         }
-        let backend = match (&self.model, &self.claude) {
-            (Some(model), _) => self.model(model)?,
-            (_, Some(program)) => Arc::new(ClaudeCode::new(program).args(&self.claude_args)),
-            (None, None) => return Err(Failure::usage("pass --script, --model or --claude")),
+        let backend = match (&self.claude, &self.model, &config.settings.model) {
+            (Some(program), ..) => self.claude(program, &config.plugins.permissions),
+            (_, Some(model), _) => self.agent(models.builder(model, None), None)?,
+            (_, _, Some(model)) => {
+                let llm = models.builder(model, base_url.as_deref());
+                self.agent(llm, config.settings.system.as_ref())?
+            }
+            (None, None, None) => {
+                let advice = "pass --script, --model or --claude, or set `model` in the config";
+                return Err(Failure::usage(advice));
+            }
         };
         Ok(Choice::Ready(backend))
     }
 
-    fn model(&self, model: &str) -> Result<Arc<dyn Backend>, Failure> {
-        let mut llm = Llm::builder(model);
+    /// In its bare mode Claude Code calls no hooks, so it is told the denied tools itself.
+    fn claude(&self, program: &Path, permissions: &Permissions) -> Arc<dyn Backend> {
+        let mut claude = ClaudeCode::new(program).args(&self.claude_args);
+        if permissions.denied_names().next().is_some() {
+            claude = claude.disallowed_tools(permissions.denied_names());
+        }
+        if !permissions.denies_by_prefix() {
+            claude = claude.allow_bare_mode();
+        }
+        Arc::new(claude)
+    }
+
+    fn agent(
+        &self,
+        mut llm: LlmBuilder,
+        system: Option<&String>,
+    ) -> Result<Arc<dyn Backend>, Failure> {
         if let Some(url) = &self.base_url {
             llm = llm.base_url(url);
         }
         if let Some(tokens) = self.max_tokens {
             llm = llm.max_tokens(tokens.get());
+        }
+        if let Some(tokens) = self.context {
+            llm = llm.context(tokens.get().into());
         }
         if let Some(timeout) = self.stall_timeout {
             if timeout.is_zero() {
@@ -90,16 +129,15 @@ impl BackendArgs {
             }
             llm = llm.stall_timeout(timeout);
         }
-        Ok(Arc::new(Agent::new(llm.build().map_err(Failure::usage)?)))
+        let mut agent = Agent::new(llm.build().map_err(Failure::usage)?);
+        if let Some(system) = self.system.as_ref().or(system) {
+            agent = agent.system(system);
+        }
+        Ok(Arc::new(agent))
     }
 }
 
 impl Choice {
-    /// Whether its calls need no approval, since the user wrote each of them.
-    pub(crate) fn is_trusted(&self) -> bool {
-        matches!(self, Self::Script(_))
-    }
-
     pub(crate) fn default_prompt(&self) -> Option<&str> {
         match self {
             Self::Script(script) => script.prompt(),

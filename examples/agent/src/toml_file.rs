@@ -108,7 +108,7 @@ fn read_now(path: &Path) -> io::Result<String> {
     Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
 }
 
-fn decode(bytes: Vec<u8>) -> Result<String, String> {
+pub(crate) fn decode(bytes: Vec<u8>) -> Result<String, String> {
     // Windows PowerShell writes UTF-16, always with a mark.
     let unit = match bytes[..] {
         [0xff, 0xfe, ..] => u16::from_le_bytes,

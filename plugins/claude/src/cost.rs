@@ -12,6 +12,8 @@ pub(crate) struct Meter {
 struct Totals {
     input: u64,
     output: u64,
+    cache_read: u64,
+    cache_write: u64,
     usd: f64,
 }
 
@@ -28,6 +30,8 @@ impl Meter {
             if now.usd < before.usd || now.input < before.input { now } else { now.less(before) }
         };
         let mut usage = Usage::new(added.input, added.output);
+        usage.cache_read_tokens = added.cache_read;
+        usage.cache_write_tokens = added.cache_write;
         usage.cost_usd = usd.map(|_| added.usd);
         usage
     }
@@ -56,6 +60,8 @@ impl Totals {
         Self {
             input: tokens(&["inputTokens", "cacheReadInputTokens", "cacheCreationInputTokens"]),
             output: tokens(&["outputTokens"]),
+            cache_read: tokens(&["cacheReadInputTokens"]),
+            cache_write: tokens(&["cacheCreationInputTokens"]),
             usd: field("costUSD").filter_map(Value::as_f64).sum(),
         }
     }
@@ -70,6 +76,8 @@ impl Totals {
         Self {
             input: self.input.saturating_sub(other.input),
             output: self.output.saturating_sub(other.output),
+            cache_read: self.cache_read.saturating_sub(other.cache_read),
+            cache_write: self.cache_write.saturating_sub(other.cache_write),
             usd: (self.usd - other.usd).max(0.0),
         }
     }

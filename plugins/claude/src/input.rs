@@ -4,6 +4,8 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use anyhow::{Context, anyhow, bail};
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
 use parking_lot::Mutex;
 use scopetree::Scope;
 use scopetree_process::InputPipe;
@@ -28,7 +30,7 @@ pub(crate) struct Input {
 #[derive(Default)]
 struct Requests {
     sent: u64,
-    waiting: HashMap<String, oneshot::Sender<Result<(), String>>>,
+    waiting: HashMap<String, oneshot::Sender<Result<Value, String>>>,
 }
 
 impl Input {
@@ -46,8 +48,15 @@ impl Input {
         Self { lines, requests: Arc::default() }
     }
 
-    pub(crate) fn prompt(&self, text: &str) -> anyhow::Result<()> {
-        let message = json!({ "role": "user", "content": [{ "type": "text", "text": text }] });
+    /// Each image is a media type and its data.
+    pub(crate) fn prompt(&self, text: &str, images: &[(String, Vec<u8>)]) -> anyhow::Result<()> {
+        let text = (!text.is_empty()).then(|| json!({ "type": "text", "text": text }));
+        let images = images.iter().map(|(media_type, data)| {
+            let data = BASE64_STANDARD.encode(data);
+            let source = json!({ "type": "base64", "media_type": media_type, "data": data });
+            json!({ "type": "image", "source": source })
+        });
+        let message = json!({ "role": "user", "content": images.chain(text).collect::<Value>() });
         self.send(
             json!({ "type": "user", "session_id": "", "parent_tool_use_id": null, "message": message }),
         )
@@ -57,7 +66,7 @@ impl Input {
     pub(crate) fn request(
         &self,
         request: Value,
-    ) -> impl Future<Output = anyhow::Result<()>> + Send + use<> {
+    ) -> impl Future<Output = anyhow::Result<Value>> + Send + use<> {
         let (reply, replied) = oneshot::channel();
         let subtype = text(&request, "subtype").to_owned();
         let mut requests = self.requests.lock();
@@ -77,8 +86,10 @@ impl Input {
     /// Hands the body of a `control_response` to whoever waits for it.
     pub(crate) fn replied(&self, response: &Value) {
         if let Some(reply) = self.requests.lock().waiting.remove(text(response, "request_id")) {
-            let refused = response["subtype"] == "error";
-            let _ = reply.send(if refused { Err(text(response, "error").into()) } else { Ok(()) });
+            let _ = reply.send(match text(response, "subtype") {
+                "error" => Err(text(response, "error").into()),
+                _ => Ok(response["response"].clone()),
+            });
         }
     }
 

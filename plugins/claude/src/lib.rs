@@ -29,6 +29,7 @@ mod message;
 mod options;
 mod requests;
 mod tasks;
+mod terminal;
 mod translate;
 mod turns;
 

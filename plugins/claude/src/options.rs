@@ -26,6 +26,7 @@ pub struct ClaudeCode {
     inherit_env: bool,
     resume: Option<String>,
     pub(crate) all_messages: bool,
+    pub(crate) allows_bare_mode: bool,
     pub(crate) quiet_time: Duration,
     pub(crate) startup_limit: Duration,
     pub(crate) line_limit: usize,
@@ -44,6 +45,7 @@ impl ClaudeCode {
             inherit_env: true,
             resume: None,
             all_messages: false,
+            allows_bare_mode: false,
             quiet_time: Duration::from_secs(2),
             startup_limit: Duration::from_secs(60),
             line_limit: 64 << 20,
@@ -130,6 +132,15 @@ impl ClaudeCode {
         self
     }
 
+    /// Runs the CLI in its bare mode (`--bare`, `CLAUDE_CODE_SIMPLE`) although a plugin has a
+    /// `before_call` hook. Without this, such a run is refused: in bare mode the hooks see only
+    /// the calls that need approval. Pass what they deny to
+    /// [`disallowed_tools`](Self::disallowed_tools).
+    pub fn allow_bare_mode(mut self) -> Self {
+        self.allows_bare_mode = true;
+        self
+    }
+
     /// With a CLI that sends no state events, how long no turn must begin for an answer to be
     /// final. Default: 2 seconds.
     pub fn quiet_time(mut self, quiet_time: Duration) -> Self {
@@ -153,6 +164,18 @@ impl ClaudeCode {
         self.flags.retain(|(earlier, _)| *earlier != name);
         self.flags.push((name, value));
         self
+    }
+
+    /// Whether the arguments or the environment ask for bare mode. Its settings may do so too.
+    pub(crate) fn asks_for_bare_mode(&self) -> bool {
+        const VARIABLE: &str = "CLAUDE_CODE_SIMPLE";
+        let set =
+            self.env.iter().rfind(|(name, _)| name == VARIABLE).map(|(_, value)| value.clone());
+        let value = set.or_else(|| std::env::var_os(VARIABLE).filter(|_| self.inherit_env));
+        let is_on = |value: OsString| {
+            ["1", "true", "yes", "on"].iter().any(|on| value.eq_ignore_ascii_case(on))
+        };
+        has(&self.args, "--bare") || value.is_some_and(is_on)
     }
 
     /// The command for a session that has got as far as the CLI's session `stored`, if any.
@@ -201,6 +224,10 @@ impl ClaudeCode {
 impl Backend for ClaudeCode {
     async fn run(&self, link: Link) -> anyhow::Result<()> {
         crate::translate::serve(self, link).await
+    }
+
+    fn reads_images(&self) -> bool {
+        true
     }
 }
 

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use scopetree::Fiber;
-use scopetree_host::{Link, ToolUse};
+use scopetree_host::{Error, Link, ToolUse};
 use serde_json::{Value, json};
 
 use crate::calls::{Calls, OPEN_CALLS, Passage};
@@ -67,8 +67,10 @@ impl Questions {
         let (link, calls, call) =
             (self.link.clone(), self.calls.clone(), call_in(request, "input"));
         let reason = format!("the tool `{}` needs the user's permission", call.tool);
+        let needs_person = needs_person(request);
         self.answer_with(id, async move {
             let verdict = match calls.passage(&call) {
+                passage if needs_person => ask_person(&link, &calls, call, passage).await,
                 Passage::Approved => Ok(call.input),
                 Passage::PastHooks => {
                     link.ask_approver(call.clone(), reason).await.map(|()| call.input)
@@ -107,6 +109,28 @@ impl Questions {
         self.open.insert(id.to_owned(), self.link.scope().fork("permission", reply));
         Ok(())
     }
+}
+
+/// Whether the user's own settings or hooks, or the tool itself, ask for a person's decision.
+fn needs_person(request: &Value) -> bool {
+    request["matched_ask_rule"].is_object()
+        || request["requires_user_interaction"] == true
+        || matches!(text(request, "decision_reason_type"), "rule" | "hook")
+}
+
+async fn ask_person(
+    link: &Link,
+    calls: &Calls,
+    mut call: ToolUse,
+    passage: Passage,
+) -> Result<Value, Error> {
+    if passage == Passage::Unchecked {
+        let checked = link.check_tool(call.clone()).await?;
+        calls.passed(&call.id, &checked);
+        call.input = checked.input;
+    }
+    let reason = format!("Claude Code wants a person to approve this call of `{}`", call.tool);
+    link.ask_person(call.clone(), reason).await.map(|()| call.input)
 }
 
 fn call_in(request: &Value, input_field: &str) -> ToolUse {

@@ -21,8 +21,9 @@ use crate::lines::{Line, Unreadable};
 use crate::message::{self, text};
 use crate::requests::{self, Questions};
 use crate::tasks::Tasks;
+use crate::terminal::terminal_of;
 use crate::turns::{Controls, Phase, Turns};
-use crate::{Block, ClaudeCode, Content, Kind, Message, SessionState, TurnResult};
+use crate::{Block, ClaudeCode, Content, Kind, Message, SessionState};
 
 const STATE_VERSION: u64 = 1;
 const WARNINGS: usize = 20;
@@ -31,6 +32,10 @@ const RESULT_AFTER_IDLE: Duration = Duration::from_secs(2);
 /// Runs one process of the CLI, until it ends or the host closes the link's scope.
 pub(crate) async fn serve(options: &ClaudeCode, link: Link) -> anyhow::Result<()> {
     let conversation = stored_conversation(&link).await?;
+    let mut is_bare = options.asks_for_bare_mode();
+    if is_bare {
+        check_bare_mode(options, &link).await?;
+    }
     let command = options.command(link.session().cwd(), conversation.as_deref())?;
     let calls = Calls::new(&link)?;
     let mut cli = Cli::start(link.scope(), command, options.line_limit).await?;
@@ -49,6 +54,7 @@ pub(crate) async fn serve(options: &ClaudeCode, link: Link) -> anyhow::Result<()
         tasks: Tasks::default(),
         last_reply: Value::Null,
         last_terminal: None,
+        stopped_by: None,
         idle: true,
         stirred: false,
         warnings: 0,
@@ -56,6 +62,7 @@ pub(crate) async fn serve(options: &ClaudeCode, link: Link) -> anyhow::Result<()
 
     // The CLI reads its input in order, so the prompt need not wait for this reply.
     let mut initialized = cli.input.request(requests::initialize()).boxed().fuse();
+    let mut hooks = cli.input.request(json!({ "subtype": "get_hooks_listing" })).boxed().fuse();
     let mut silence = tokio::time::sleep(options.startup_limit).boxed();
     let mut has_spoken = false;
     translator.begin_turn().await?;
@@ -63,7 +70,14 @@ pub(crate) async fn serve(options: &ClaudeCode, link: Link) -> anyhow::Result<()
         tokio::select! {
             biased;
             // Without its hooks the CLI would run tools that no guard has seen.
-            reply = &mut initialized => reply?,
+            reply = &mut initialized => drop(reply?),
+            // An older CLI refuses the question.
+            Ok(listing) = &mut hooks, if !is_bare => {
+                is_bare = listing.get("bareMode").is_some_and(|mode| !mode.is_null() && mode != false);
+                if is_bare {
+                    check_bare_mode(options, &link).await?;
+                }
+            }
             () = &mut silence, if !has_spoken => bail!(
                 "the program sent no message within {:?}; is it Claude Code?{}",
                 options.startup_limit,
@@ -90,6 +104,17 @@ pub(crate) async fn serve(options: &ClaudeCode, link: Link) -> anyhow::Result<()
     }
 }
 
+/// In bare mode the CLI calls no hook, so a call that its own rules allow would pass every guard.
+async fn check_bare_mode(options: &ClaudeCode, link: &Link) -> anyhow::Result<()> {
+    if !options.allows_bare_mode && link.session().location().has_call_hooks().await {
+        bail!(
+            "Claude Code is in bare mode (--bare or CLAUDE_CODE_SIMPLE), in which it calls no \
+             hooks, so the rules that deny its tools would not hold"
+        );
+    }
+    Ok(())
+}
+
 async fn stored_conversation(link: &Link) -> anyhow::Result<Option<String>> {
     let state = link.saved_state().await?;
     let Some(claude) = state.get("claude_code") else { return Ok(None) };
@@ -111,6 +136,8 @@ struct Translator<'a> {
     /// The id of the main agent's latest reply, whose blocks come one a message.
     last_reply: Value,
     last_terminal: Option<Terminal>,
+    /// The words of one of the CLI's own hooks that has stopped this turn.
+    stopped_by: Option<String>,
     /// The CLI has said that it owes no turn, and has been given none since.
     idle: bool,
     /// The CLI has been at work since the last prompt, so its next `idle` is not an old one.
@@ -158,7 +185,12 @@ impl Translator<'_> {
     async fn forward_input(&mut self) -> anyhow::Result<bool> {
         let Some(input) = self.link.take_input().await? else { return Ok(false) };
         self.idle = false;
-        self.input.prompt(input.text().unwrap_or_default())?;
+        let mut images = Vec::new();
+        for image in input.images() {
+            let data = self.link.session().read_image(&image).await?;
+            images.push((image.media_type().to_owned(), data));
+        }
+        self.input.prompt(input.text().unwrap_or_default(), &images)?;
         Ok(true)
     }
 
@@ -212,7 +244,11 @@ impl Translator<'_> {
             Kind::State(state) => self.state(state),
             Kind::Result(result) => {
                 self.link.add_usage(self.meter.read(raw));
-                self.end_turn(terminal_of(&result)).await;
+                let terminal = terminal_of(raw, &result, self.stopped_by.take());
+                self.end_turn(terminal).await;
+            }
+            Kind::Other if raw["prevent_continuation"] == true => {
+                self.stopped_by = Some(text(raw, "content").to_owned());
             }
             _ => {}
         }
@@ -360,15 +396,5 @@ fn has_other_form(kind: &Kind<'_>) -> bool {
             content.blocks.iter().all(|block| matches!(block, Block::ToolResult { .. }))
         }
         _ => false,
-    }
-}
-
-fn terminal_of(result: &TurnResult<'_>) -> Terminal {
-    match (result.is_error, result.text, &result.errors[..]) {
-        _ if result.is_blank => Terminal::blank(),
-        (false, text, _) => Terminal::answer(text),
-        (true, "", []) => Terminal::error(format!("the turn failed ({})", result.subtype)),
-        (true, "", errors) => Terminal::error(errors.join("; ")),
-        (true, text, _) => Terminal::error(text),
     }
 }

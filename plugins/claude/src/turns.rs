@@ -42,6 +42,6 @@ impl Control for Controls {
     }
 
     async fn stop_task(&self, task: &JobId) -> anyhow::Result<()> {
-        self.input.request(json!({ "subtype": "stop_task", "task_id": task })).await
+        self.input.request(json!({ "subtype": "stop_task", "task_id": task })).await.map(drop)
     }
 }

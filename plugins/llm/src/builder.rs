@@ -1,17 +1,19 @@
 use std::fmt;
+use std::sync::Arc;
 use std::time::Duration;
 
-use genai::chat::{CacheControl, ChatOptions, ReasoningEffort};
-use genai::resolver::{AuthData, Endpoint};
-use genai::{ModelIden, ServiceTarget};
-use reqwest::Url;
-use scopetree_host::util::is_loopback;
+use serde_json::{Map, Value};
 
-use crate::Llm;
-use crate::failure::root_cause;
-use crate::provider::Provider;
+use crate::codec::Codec;
+use crate::endpoint::Endpoint;
+use crate::format::Format;
+use crate::model::Settings;
+use crate::{Llm, Price, catalogue};
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+/// The Messages API needs a limit, also for a model that the catalogue does not list.
+const UNLISTED_MAX_TOKENS: u32 = 64_000;
+/// The fields that make a request what it is.
+const OWN_FIELDS: [&str; 5] = ["messages", "input", "system", "instructions", "stream"];
 
 /// Options for an [`Llm`]. Nothing is checked until [`build`](Self::build).
 #[derive(Clone)]
@@ -21,6 +23,10 @@ pub struct LlmBuilder {
     base_url: Option<String>,
     key: Option<String>,
     max_tokens: Option<u32>,
+    context: Option<u64>,
+    price: Option<Price>,
+    headers: Vec<(String, String)>,
+    body: Map<String, Value>,
     retries: u32,
     first_backoff: Duration,
     stall_timeout: Duration,
@@ -67,6 +73,13 @@ pub enum BuildError {
         /// What went wrong.
         problem: String,
     },
+    /// The context size, the price, a header or a request field cannot be used.
+    #[error("invalid model setting: {problem}")]
+    #[non_exhaustive]
+    Setting {
+        /// Which one, and what is wrong with it.
+        problem: String,
+    },
 }
 
 impl LlmBuilder {
@@ -76,6 +89,10 @@ impl LlmBuilder {
             base_url: None,
             key: None,
             max_tokens: None,
+            context: None,
+            price: None,
+            headers: Vec::new(),
+            body: Map::new(),
             retries: 5,
             first_backoff: Duration::from_millis(500),
             stall_timeout: Duration::from_secs(300),
@@ -83,6 +100,8 @@ impl LlmBuilder {
     }
 
     /// Talks to another server of the same wire format. The URL usually ends in `/v1`.
+    ///
+    /// The default comes from `ANTHROPIC_BASE_URL` or `OPENAI_BASE_URL`, or is the provider's own.
     pub fn base_url(mut self, url: impl Into<String>) -> Self {
         self.base_url = Some(url.into());
         self
@@ -97,6 +116,32 @@ impl LlmBuilder {
     /// Limits each reply, reasoning included. The default is the most that the model allows.
     pub fn max_tokens(mut self, tokens: u32) -> Self {
         self.max_tokens = Some(tokens);
+        self
+    }
+
+    /// The model's context size in tokens, which tells the agent when to compact.
+    /// The default comes from a built-in catalogue, if that lists the model.
+    pub fn context(mut self, tokens: u64) -> Self {
+        self.context = Some(tokens);
+        self
+    }
+
+    /// What its tokens cost. The default is the cost that the server reports, or the catalogue's.
+    pub fn price(mut self, price: Price) -> Self {
+        self.price = Some(price);
+        self
+    }
+
+    /// Sends an HTTP header with each request, in place of any that would have had that name.
+    pub fn header(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
+        self.headers.push((name.into(), value.into()));
+        self
+    }
+
+    /// Sets a field in each request's body, such as `temperature`. An object or a list is merged
+    /// into the one that is there, and null removes the field.
+    pub fn body_field(mut self, name: impl Into<String>, value: Value) -> Self {
+        self.body.insert(name.into(), value);
         self
     }
 
@@ -120,30 +165,40 @@ impl LlmBuilder {
 
     /// Checks the options and reads the key. It makes no request.
     pub fn build(self) -> Result<Llm, BuildError> {
-        let (provider, name) = parse_model(&self.model)
+        let (named, name) = parse_model(&self.model)
             .map_err(|problem| BuildError::Model { model: self.model.clone(), problem })?;
-        let url = parse_url(provider, self.base_url.as_deref().unwrap_or(provider.base_url()))
-            .map_err(|problem| BuildError::BaseUrl { problem })?;
-        let key = find_key(provider, self.key)?;
-        let client = client(&url).map_err(|problem| BuildError::Client { problem })?;
-        let model = format!("{}::{name}", provider.name());
-        Ok(Llm {
-            target: ServiceTarget {
-                endpoint: Endpoint::from_owned(url.as_str()),
-                auth: AuthData::from_single(&key),
-                model: ModelIden::new(provider.adapter(), &model),
-            },
-            options: chat_options(provider, name, self.max_tokens),
-            address: format!("{}{}", url.origin().ascii_serialization(), url.path()),
-            provider,
-            model,
-            key,
-            client,
+        self.check_settings().map_err(|problem| BuildError::Setting { problem })?;
+        let endpoint = Endpoint::new(named, self.base_url.as_deref(), self.key, &self.headers)?;
+        let facts = catalogue::facts(endpoint.format, &endpoint.url, name);
+        let required_limit = (endpoint.format == Format::Messages)
+            .then(|| facts.max_tokens.unwrap_or(UNLISTED_MAX_TOKENS));
+        Ok(Llm(Arc::new(Settings {
+            model: format!("{}::{name}", named.provider()),
+            codec: Codec::new(endpoint.format, &endpoint.url, name, &endpoint.key),
+            endpoint,
+            facts,
+            max_tokens: self.max_tokens.or(required_limit),
+            context: self.context.or(facts.context),
+            price: self.price,
+            body: self.body,
             retries: self.retries,
             first_backoff: self.first_backoff,
             stall_timeout: self.stall_timeout,
             has_answered: Default::default(),
-        })
+        })))
+    }
+
+    fn check_settings(&self) -> Result<(), String> {
+        if self.context == Some(0) {
+            return Err("the context size must be more than 0".to_owned());
+        }
+        if self.price.is_some_and(|price| !price.is_valid()) {
+            return Err("a price must be a number that is not negative".to_owned());
+        }
+        match OWN_FIELDS.iter().find(|field| self.body.contains_key(**field)) {
+            Some(field) => Err(format!("the request field `{field}` cannot be replaced")),
+            None => Ok(()),
+        }
     }
 }
 
@@ -153,78 +208,16 @@ impl fmt::Debug for LlmBuilder {
     }
 }
 
-fn parse_model(model: &str) -> Result<(Provider, &str), String> {
+fn parse_model(model: &str) -> Result<(Format, &str), String> {
     let parts = model.split_once("::").map(|(provider, name)| (provider.trim(), name.trim()));
     let Some((wanted, name)) = parts.filter(|(_, name)| !name.is_empty()) else {
         return Err("write anthropic::NAME or openai::NAME".to_owned());
     };
-    let known = Provider::ALL.into_iter().find(|known| known.name().eq_ignore_ascii_case(wanted));
-    known.map(|provider| (provider, name)).ok_or_else(|| {
+    let known = Format::ALL.into_iter().find(|known| known.provider().eq_ignore_ascii_case(wanted));
+    known.map(|format| (format, name)).ok_or_else(|| {
         format!(
-            "unknown provider {wanted:?}; use anthropic or openai, \
+            "unknown provider {wanted:?}; use anthropic, openai or openai-responses, \
              with a base URL for a compatible server"
         )
     })
-}
-
-fn parse_url(provider: Provider, text: &str) -> Result<Url, String> {
-    let text = text.trim();
-    let lower = text.to_ascii_lowercase();
-    if !lower.starts_with("http://") && !lower.starts_with("https://") {
-        return Err("it must start with http:// or https://".to_owned());
-    }
-    let mut url = Url::parse(text).map_err(|error| error.to_string())?;
-    if !url.username().is_empty() || url.password().is_some() {
-        return Err(format!("put the key in {}, not in the URL", provider.key_variable()));
-    }
-    if provider == Provider::Anthropic && url.query().is_some() {
-        return Err("the Anthropic format takes no query string".to_owned());
-    }
-    url.set_fragment(None);
-    url.set_path(&format!("{}/", url.path().trim_end_matches('/')));
-    Ok(url)
-}
-
-fn find_key(provider: Provider, given: Option<String>) -> Result<String, BuildError> {
-    let variable = provider.key_variable();
-    let from_environment = || Some(std::env::var_os(variable)?.to_string_lossy().into_owned());
-    match given.or_else(from_environment).unwrap_or_default().trim() {
-        "" => Err(BuildError::MissingKey { variable }),
-        key if key.bytes().all(|byte| (b' '..=b'~').contains(&byte)) => Ok(key.to_owned()),
-        _ => Err(BuildError::InvalidKey { variable }),
-    }
-}
-
-fn client(url: &Url) -> Result<genai::Client, String> {
-    // A redirect would carry the `x-api-key` header to wherever it points.
-    let mut http = reqwest::Client::builder()
-        .redirect(reqwest::redirect::Policy::none())
-        .connect_timeout(CONNECT_TIMEOUT);
-    if url.host_str().is_some_and(is_loopback) {
-        http = http.no_proxy();
-    }
-    if url.scheme() == "http" {
-        // Plain HTTP must work on a system that has no root certificates.
-        http = http.tls_certs_only([]);
-    }
-    let http = http.build().map_err(|error| root_cause(&error))?;
-    genai::Client::builder().with_reqwest(http).build().map_err(|error| error.to_string())
-}
-
-fn chat_options(provider: Provider, name: &str, max_tokens: Option<u32>) -> ChatOptions {
-    let mut options = ChatOptions::default()
-        .with_capture_usage(true)
-        .with_capture_tool_calls(true)
-        .with_capture_reasoning_content(true)
-        // Without a stated wish to cache, genai turns off OpenAI's automatic caching.
-        .with_cache_control(CacheControl::Ephemeral5m);
-    options.max_tokens = max_tokens;
-    // genai would read `qwen-max` as `qwen` at maximal effort. These values add nothing to a request.
-    if ReasoningEffort::from_model_name(name).0.is_some() {
-        options.reasoning_effort = Some(match provider {
-            Provider::Anthropic => ReasoningEffort::Zero,
-            Provider::OpenAi => ReasoningEffort::Budget(0),
-        });
-    }
-    options
 }

@@ -12,14 +12,19 @@
 #![forbid(unsafe_code)]
 
 mod builder;
-mod conversation;
+mod catalogue;
+mod codec;
+mod endpoint;
 mod failure;
+mod format;
 mod model;
-mod provider;
-mod reasoning;
+mod price;
 mod reply;
+mod request;
 mod retry;
+mod stored;
 
 pub use builder::{BuildError, LlmBuilder};
+pub use format::KEY_VARIABLES;
 pub use model::Llm;
-pub use provider::KEY_VARIABLES;
+pub use price::Price;

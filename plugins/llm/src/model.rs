@@ -3,39 +3,45 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use genai::ServiceTarget;
-use genai::chat::ChatOptions;
-use scopetree_host::{Model, ModelReply, ModelRequest, async_trait};
+use scopetree_host::{Model, ModelError, ModelErrorKind, ModelReply, ModelRequest, async_trait};
+use serde_json::{Map, Value};
 
-use crate::provider::Provider;
+use crate::catalogue::Facts;
+use crate::codec::Codec;
+use crate::endpoint::Endpoint;
+use crate::failure::{Failure, Remedy};
+use crate::request::{self, Omit};
 use crate::retry::{Backoff, Next};
-use crate::{BuildError, LlmBuilder, conversation, reply};
+use crate::{BuildError, LlmBuilder, Price, reply};
 
-/// A model behind Anthropic's Messages API or OpenAI's Chat Completions API.
+/// A model behind Anthropic's Messages API, or OpenAI's Responses or Chat Completions API.
 ///
-/// Text is streamed as it arrives. A busy or failing server is retried, as long as none of the
-/// reply has been shown. A reply that is incomplete for any reason is an error.
-/// Clones share their connections.
+/// Text is streamed as it arrives. A busy server and a broken stream are retried. Any other reply
+/// that is incomplete is an error. Clones share their connections.
 #[derive(Clone)]
-pub struct Llm {
-    pub(crate) provider: Provider,
+pub struct Llm(pub(crate) Arc<Settings>);
+
+pub(crate) struct Settings {
     /// `PROVIDER::NAME`.
     pub(crate) model: String,
-    /// The base URL without its query, which may hold a secret.
-    pub(crate) address: String,
-    pub(crate) key: String,
-    pub(crate) client: genai::Client,
-    pub(crate) target: ServiceTarget,
-    pub(crate) options: ChatOptions,
+    pub(crate) endpoint: Endpoint,
+    pub(crate) codec: Codec,
+    pub(crate) facts: Facts,
+    pub(crate) max_tokens: Option<u32>,
+    pub(crate) context: Option<u64>,
+    /// The one that was set, and not the catalogue's.
+    pub(crate) price: Option<Price>,
+    pub(crate) body: Map<String, Value>,
     pub(crate) retries: u32,
     pub(crate) first_backoff: Duration,
     pub(crate) stall_timeout: Duration,
     /// Tells an outage, which is worth waiting for, from a wrong address.
-    pub(crate) has_answered: Arc<AtomicBool>,
+    pub(crate) has_answered: AtomicBool,
 }
 
 impl Llm {
-    /// `anthropic::NAME` or `openai::NAME`, with the key from the provider's usual variable.
+    /// `anthropic::NAME`, `openai::NAME` or `openai-responses::NAME`, with the key from the
+    /// provider's usual variable.
     pub fn new(model: impl Into<String>) -> Result<Self, BuildError> {
         Self::builder(model).build()
     }
@@ -44,38 +50,70 @@ impl Llm {
     pub fn builder(model: impl Into<String>) -> LlmBuilder {
         LlmBuilder::new(model.into())
     }
+
+    /// The price that was set, or else the catalogue's.
+    pub fn price(&self) -> Option<Price> {
+        self.0.price.or(self.0.facts.price)
+    }
 }
 
 #[async_trait]
 impl Model for Llm {
     async fn respond(&self, request: &ModelRequest<'_>) -> anyhow::Result<ModelReply> {
-        let mut backoff = Backoff::new(self.retries, self.first_backoff);
+        let settings = &*self.0;
+        let mut backoff = Backoff::new(settings.retries, settings.first_backoff);
+        let mut omit = Omit::default();
+        let mut was_empty = false;
         loop {
-            let chat = conversation::chat_request(self, request);
-            let failure = match reply::receive(self, chat, request).await {
-                Ok(reply) => {
-                    self.has_answered.store(true, Ordering::Relaxed);
-                    return Ok(reply);
+            let prepared = request::prepare(settings, request, omit).await?;
+            let sent = prepared.sent;
+            let Failure { message, retry, remedy } =
+                match reply::receive(settings, prepared, request).await {
+                    Ok(reply) => return Ok(reply),
+                    Err(failure) => failure,
+                };
+            let (delay, note) = match remedy {
+                Some(Remedy::Report(ModelErrorKind::Empty)) if !was_empty => {
+                    was_empty = true;
+                    (Duration::ZERO, " (asking once more)".to_owned())
                 }
-                Err(failure) => failure,
+                Some(Remedy::Report(kind)) => return Err(ModelError::new(kind, message).into()),
+                Some(Remedy::Compact(size)) => {
+                    let error = ModelError::new(ModelErrorKind::ContextOverflow, message);
+                    return Err(error.with_context_size(size).into());
+                }
+                Some(Remedy::OmitReasoning) if sent.has_reasoning => {
+                    omit.reasoning = true;
+                    (Duration::ZERO, " (retrying without the earlier reasoning)".to_owned())
+                }
+                Some(Remedy::OmitImages) if sent.has_images => {
+                    omit.images = true;
+                    (Duration::ZERO, " (retrying without the images)".to_owned())
+                }
+                _ => match backoff.next(retry, settings.has_answered.load(Ordering::Relaxed)) {
+                    Next::GiveUp(note) => anyhow::bail!("{message}{note}"),
+                    Next::Wait(delay, note) => (delay, note),
+                },
             };
-            let message = failure.message;
-            match backoff.next(failure.retry, self.has_answered.load(Ordering::Relaxed)) {
-                Next::GiveUp(note) => anyhow::bail!("{message}{note}"),
-                Next::Wait(delay, note) => {
-                    request.warn(&format!("{message}{note}")).await;
-                    tokio::time::sleep(delay).await;
-                }
-            }
+            request.retry(&format!("{message}{note}")).await;
+            tokio::time::sleep(delay).await;
         }
+    }
+
+    fn context_size(&self) -> Option<u64> {
+        self.0.context
+    }
+
+    fn reads_images(&self) -> bool {
+        self.0.codec.reads_images()
     }
 }
 
 impl fmt::Debug for Llm {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Llm")
-            .field("model", &self.model)
-            .field("address", &self.address)
+            .field("model", &self.0.model)
+            .field("address", &self.0.endpoint.address)
             .finish_non_exhaustive()
     }
 }

@@ -65,17 +65,17 @@ pub use scopetree;
 /// The version of `serde_json` whose `Value` appears in this API.
 pub use serde_json;
 
-pub use agent::{Agent, Model, ModelReply, ModelRequest};
+pub use agent::{Agent, Model, ModelError, ModelErrorKind, ModelReply, ModelRequest};
 pub use backend::{Backend, Link};
 pub use base::{
     Deadlines, DurationArg, Error, ErrorCode, HostId, JobId, Limits, SessionId, WakeId,
     parse_duration, util,
 };
 pub use data::{
-    Approval, ApprovalRequest, Ceiling, Checked, Decision, Event, HoldInfo, JobKind, JobState,
-    JobStatus, JobUpdate, Message, Notice, Offer, Outcome, PluginInfo, PluginProblem, QueryOptions,
-    Rebuild, Released, StopOutcome, StopReport, Task, Terminal, ToolResult, ToolSpec, ToolUse,
-    UpdateReason, Usage, Wake, WakeSpec, brief,
+    Approval, ApprovalRequest, Ceiling, Checked, Decision, Event, HoldInfo, Image, JobKind,
+    JobState, JobStatus, JobUpdate, Message, Notice, Offer, Outcome, PluginInfo, PluginProblem,
+    QueryOptions, Rebuild, Released, StopOutcome, StopReport, Task, Terminal, ToolResult, ToolSpec,
+    ToolUse, UpdateReason, Usage, Wake, WakeSpec, brief,
 };
 pub use driver::{Events, Query, Receipt};
 pub use host::{Blocker, Host, HostBuilder, HostSnapshot, LocationSnapshot, SessionSnapshot};

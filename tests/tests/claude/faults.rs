@@ -2,8 +2,10 @@
 
 use std::time::Duration;
 
-use scopetree_host::Released;
+use scopetree_claude::ClaudeCode;
+use scopetree_host::{Released, SessionOptions};
 use scopetree_tests::{Finished, sandbox};
+use scopetree_tools::Permissions;
 
 use crate::support::*;
 
@@ -145,4 +147,50 @@ async fn a_line_without_an_end_is_refused_at_the_limit() {
     let (_, outcome) = run_once(&sandbox, stand_in(&sandbox, "begin; cat /dev/zero")).await;
     assert_eq!((outcome.is_error, outcome.released), (true, Released::Ended));
     assert!(outcome.text.contains("limit of 67108864 bytes"), "{outcome:?}");
+}
+
+#[tokio::test]
+async fn a_turn_that_something_stopped_is_no_success() {
+    let result = |fields: &str| {
+        format!(r#"say '{{"type":"result","subtype":"success","is_error":false,{fields}}}'"#)
+    };
+    let by_prompt_hook = r#"say '{"type":"system","subtype":"informational","prevent_continuation":true,"content":"policy says no"}'"#;
+    let cases = [
+        (result(r#""result":"","terminal_reason":"hook_stopped""#), "hook_stopped"),
+        (result(r#""result":"half","terminal_reason":"aborted_tools""#), "(aborted_tools): half"),
+        (result(r#""result":"","terminal_reason":"novel""#), "novel"),
+        (
+            format!("{by_prompt_hook}; {}", result(r#""result":"x","num_turns":0"#)),
+            "policy says no",
+        ),
+    ];
+    for (script, words) in cases {
+        assert_fails(run(&format!("begin; {script}; state idle; stay")).await, &[words]);
+    }
+}
+
+#[tokio::test]
+async fn a_bare_mode_is_refused_where_a_hook_would_be_skipped() {
+    let listing = r#"{"subtype":"success","request_id":"req_2","response":{"bareMode":{}}}"#;
+    let confesses = format!(r#"say '{{"type":"control_response","response":{listing}}}'"#);
+    let sandbox = sandbox!();
+    let claude = |before: &str| stand_in(&sandbox, &format!("begin; {before}; finish done; stay"));
+    let ask_guarded = async |claude: ClaudeCode| {
+        let guard = Permissions::new().deny(["Bash"]).into();
+        let (host, session) =
+            open_with(&sandbox, SessionOptions::new().backend(claude), vec![guard]).await;
+        let outcome = ask(&session, "go").await;
+        close(&sandbox, host).await;
+        outcome
+    };
+    let ways: [&dyn Fn() -> ClaudeCode; 3] =
+        [&|| claude(&confesses), &|| claude(":").args(["--bare"]), &|| {
+            claude(":").env("CLAUDE_CODE_SIMPLE", "1")
+        }];
+    for bare in ways {
+        let refused = ask_guarded(bare()).await;
+        assert!(refused.is_error && refused.text.contains("bare mode"), "{refused:?}");
+        assert!(ask_guarded(bare().allow_bare_mode()).await.is_success());
+        assert!(run_once(&sandbox, bare()).await.1.is_success());
+    }
 }

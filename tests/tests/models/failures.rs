@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use scopetree_tests::provider::{Answer, End, Format, Provider};
+use scopetree_tests::provider::{Answer, End, Format, Habit, Provider};
 use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::{Instant, sleep};
@@ -10,24 +10,107 @@ use tokio::time::{Instant, sleep};
 use crate::support::{Chat, ask_once, closed_port, llm, llm_at};
 
 #[tokio::test]
-async fn an_incomplete_reply_is_an_error_and_runs_no_tool() {
-    let endings = [
-        (End::Cut, "cut off"),
-        (End::Broken, "cut off"),
-        (End::TokenLimit, "token limit"),
-        (End::Filtered, "the provider stopped it"),
-        (End::Overloaded, "Overloaded"),
+async fn a_stream_that_breaks_is_retried_and_runs_no_tool() {
+    for format in Format::ALL {
+        for end in [End::Cut, End::Broken, End::Overloaded] {
+            let half = Answer::text("The answer is").and_call("echo", json!({})).ending(end);
+            let provider =
+                Provider::script([Answer::text("").ending(end), half, Answer::text("whole")]);
+            let said = ask_once(llm(format, &provider)).await;
+            assert_eq!((said.answer(), said.pieces.concat().as_str()), ("whole", "whole"));
+            assert_eq!((said.retries(), said.calls().len()), (2, 0), "{format:?} {end:?}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn the_input_of_a_broken_stream_counts_where_it_was_reported() {
+    let provider =
+        Provider::script([Answer::text("The").ending(End::Broken), Answer::text("whole")]);
+    assert_eq!(ask_once(llm(Format::Anthropic, &provider)).await.outcome.usage.input_tokens, 20);
+}
+
+#[tokio::test]
+async fn a_reply_that_was_stopped_is_an_error_whose_tokens_count() {
+    let call = Answer::text("The answer is").and_call("echo", json!({}));
+    let cases = [
+        (Answer::text("The answer is").ending(End::TokenLimit), "token limit"),
+        (call.ending(End::Filtered), "the provider stopped it"),
     ];
     for format in Format::ALL {
-        for (end, message) in endings {
-            let half = Answer::text("The answer is").and_call("echo", json!({})).ending(end);
-            let provider = Provider::script([half, Answer::text("whole")]);
+        for (stopped, message) in cases.clone() {
+            let provider = Provider::script([stopped, Answer::text("whole")]);
             let chat = Chat::open(llm(format, &provider)).await;
-            chat.ask("go").await.expect_error(message);
-            assert_eq!(provider.requests().len(), 1, "text that was shown is not asked for again");
+            let said = chat.ask("go").await;
+            said.expect_error(message);
+            assert_eq!((said.calls().len(), said.outcome.usage.output_tokens), (0, 5));
             assert_eq!(chat.ask("again").await.answer(), "whole");
-            assert_eq!(provider.requests()[1].results().len(), 0);
         }
+    }
+}
+
+#[tokio::test]
+async fn a_model_whose_call_the_token_limit_cut_is_told_and_goes_on() {
+    let cut = Answer::call("echo", json!({"say": "whole"}))
+        .and_raw_call("echo", r#"{"say": "rm -rf build/ca"#)
+        .ending(End::TokenLimit);
+    for format in Format::ALL {
+        let provider = Provider::script([cut.clone(), Answer::text("smaller")]);
+        let said = ask_once(llm(format, &provider)).await;
+        assert_eq!((said.answer(), said.calls().len()), ("smaller", 0));
+        assert_eq!(said.outcome.usage.output_tokens, 10);
+        assert!(provider.requests()[1].user_text().contains("token limit"));
+
+        let provider = Provider::script([cut.clone()]);
+        ask_once(llm(format, &provider)).await.expect_error("token limit");
+        assert_eq!(provider.requests().len(), 4);
+    }
+}
+
+#[tokio::test]
+async fn a_body_without_an_end_is_cut_off() {
+    let endless = [
+        (Answer::raw(200, "data: ").and_flood("x"), "an event passed 16 MiB"),
+        (Answer::raw(400, "too much ").and_flood("x"), "400 Bad Request: too much x"),
+    ];
+    for (answer, message) in endless {
+        let provider = Provider::script([answer]);
+        ask_once(llm(Format::OpenAi, &provider)).await.expect_error(message);
+        assert_eq!(provider.requests().len(), 1);
+    }
+}
+
+#[tokio::test]
+async fn a_flood_of_calls_is_refused() {
+    let calls = (0..1100).fold(Answer::default(), |answer, _| answer.and_raw_call("echo", ""));
+    for format in Format::ALL {
+        let provider = Provider::script([calls.clone().habit(Habit::Gemini)]);
+        let said = ask_once(llm(format, &provider)).await;
+        said.expect_error("was cut off");
+        assert_eq!(said.calls().len(), 0);
+    }
+}
+
+#[tokio::test]
+async fn every_servers_words_for_an_overflow_lead_to_a_compaction() {
+    let in_other_words = [
+        Answer::status(413, "Request exceeds the maximum allowed number of bytes."),
+        Answer::status(400, "This model's maximum context length is 4096 tokens. However, you requested 5000"),
+        Answer::status(400, "Prompt contains 40000 tokens, too large for model with 32768 maximum context length"),
+        Answer::status(400, "request (5000 tokens) exceeds the available context size (4096 tokens)"),
+        Answer::raw(400, json!([{"error": {"message": "The input token count (9) exceeds the maximum number of tokens allowed (8192)."}}]).to_string()),
+    ];
+    let own_words = Format::ALL.map(|format| (format, Answer::overflow(format, 9000, 8000)));
+    for (format, overflow) in
+        own_words.into_iter().chain(in_other_words.map(|it| (Format::OpenAi, it)))
+    {
+        let echo = Answer::call("echo", json!({}));
+        let answers =
+            [echo.clone(), echo, overflow, Answer::text("my notes"), Answer::text("done")];
+        let provider = Provider::script(answers);
+        assert_eq!(ask_once(llm(format, &provider)).await.answer(), "done");
+        let requests = provider.requests();
+        assert!(requests[3].is_for_summary() && requests[4].prompt().contains("my notes"));
     }
 }
 
@@ -104,6 +187,11 @@ async fn a_refusal_is_an_error_and_no_blank_answer() {
     };
     ask(json!({"refusal": "I cannot"})).await.expect_error("refused to answer");
     assert_eq!(ask(json!({"content": "yes", "refusal": null})).await.answer(), "yes");
+
+    let stream =
+        Answer::text("I cannot").stream(Format::Responses).replace("output_text", "refusal");
+    let provider = Provider::script([Answer::raw(200, stream)]);
+    ask_once(llm(Format::Responses, &provider)).await.expect_error("refused to answer");
 }
 
 #[tokio::test]
@@ -152,6 +240,7 @@ async fn what_no_short_wait_mends_is_not_retried() {
         (Answer::status(400, "prompt is too long"), "prompt is too long"),
         (Answer::status(404, "no such model"), "check the model's name"),
         (Answer::status(429, "later").header("retry-after", "3600"), "a wait of 3600 s"),
+        (Answer::status(429, "spend limit").header("x-should-retry", "false"), "spend limit"),
         (Answer::raw(429, quota.to_string()), "no credit"),
         (Answer::raw(307, "").header("location", "/v1/messages"), "redirects are not followed"),
     ];

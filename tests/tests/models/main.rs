@@ -1,7 +1,13 @@
-//! Real HTTP in both wire formats, against a provider on loopback.
+//! Real HTTP in every wire formats, against a provider on loopback.
 
 mod conversation;
 mod failures;
+mod images;
+mod llama;
+mod long;
 mod program;
+mod reasoning;
 mod setup;
+mod streams;
 mod support;
+mod tools;

@@ -1,21 +1,10 @@
 //! `scopetree run --model`.
 
-use scopetree_llm::KEY_VARIABLES;
 use scopetree_tests::provider::{Answer, Format, KEY, Provider, Request};
-use scopetree_tests::{Running, Sandbox, Signal, sandbox};
+use scopetree_tests::{Signal, sandbox};
 use serde_json::json;
 
-use crate::support::closed_port;
-
-fn run(sandbox: &Sandbox, format: Format, url: &str, args: &[&str]) -> Running {
-    let mut command = sandbox.command(["run", "--json", "--model", format.model()]);
-    command.args(["--base-url", url]).args(args);
-    Running::start(command.envs(KEY_VARIABLES.iter().map(|variable| (variable, KEY))))
-}
-
-fn shell(command: &str) -> Answer {
-    Answer::call("shell", json!({ "command": command }))
-}
+use crate::support::{closed_port, run, shell};
 
 /// The word that follows `marker`. Markers are put together by the jobs, so no command holds one.
 fn after(marker: &str, text: &str) -> Option<String> {
@@ -29,7 +18,7 @@ fn main_job(request: &Request) -> Answer {
     let heard = request.user_text();
     match (request.prompt(), &request.results()[..]) {
         ("find b", []) => shell(&gated("b")),
-        ("find b", [result]) => Answer::text(format!("I found {}", result["text"])),
+        ("find b", [result]) => Answer::text(format!("I found {result}")),
         (_, []) => Answer::call("shell", json!({"command": gated("a"), "background": true}))
             .and_call("subagent", json!({"prompt": "find b", "background": true})),
         _ => match (after("a-is:", &heard), after("b-is:", &heard)) {
@@ -83,13 +72,18 @@ async fn the_main_job_in_the_openai_format() {
 }
 
 #[tokio::test]
+async fn the_main_job_in_the_responses_format() {
+    the_main_job(Format::Responses).await;
+}
+
+#[tokio::test]
 async fn without_allow_the_shell_is_refused_and_the_model_is_told() {
     for format in Format::ALL {
         let sandbox = sandbox!();
         let provider = Provider::script([shell("touch ran"), Answer::text("I may not")]);
         let finished = run(&sandbox, format, &provider.url(), &["go"]).finish().await;
         assert_eq!(finished.expect_code(0).result()["text"], "I may not");
-        assert_eq!(provider.requests()[1].results()[0]["error"]["code"], "denied");
+        assert!(provider.requests()[1].results()[0].to_string().contains("error: denied"));
         assert!(!sandbox.cwd().join("ran").exists());
     }
 }
@@ -144,8 +138,8 @@ async fn a_conversation_killed_in_a_tool_call_is_valid_when_resumed() {
         let second = run(&sandbox, format, &provider.url(), &["--resume", &session]);
         assert_eq!(second.finish().await.expect_code(0).result()["text"], "carried on");
         let request = &provider.requests()[1];
-        assert_eq!(request.results()[0]["error"]["code"], "cancelled");
-        assert!(request.results()[1]["jobs"].is_array());
+        assert!(request.results()[0].to_string().contains("error: cancelled"));
+        assert!(!request.results()[1].to_string().contains("error"));
         assert!(request.user_text().contains("lost"), "{}", request.user_text());
     }
 }

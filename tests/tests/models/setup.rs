@@ -1,9 +1,11 @@
-//! Model names, URLs and keys.
+//! Model names, URLs, keys and per-model settings.
 
-use scopetree_llm::Llm;
+use scopetree_llm::{Llm, Price};
 use scopetree_tests::provider::{Answer, Format, KEY, Provider};
+use scopetree_tests::sandbox;
+use serde_json::json;
 
-use crate::support::{ask_once, llm_at};
+use crate::support::{ask_once, closed_port, llm_at, start};
 
 #[tokio::test]
 async fn a_base_url_needs_no_trailing_slash() {
@@ -50,4 +52,72 @@ fn bad_options_are_named_and_secrets_are_not() {
     }
     let builder = Llm::builder("openai::gpt").base_url(format!("{URL}?secret")).key("secret");
     assert!(!format!("{builder:?} {:?}", builder.clone().build().unwrap()).contains("secret"));
+}
+
+#[test]
+fn bad_settings_are_named() {
+    let llm = || llm_at(Format::OpenAi, "http://127.0.0.1/v1");
+    let cases = [
+        (llm().context(0), "context size"),
+        (llm().price(Price::per_million(f64::NAN, 1.0)), "a price"),
+        (llm().header("no name", "x"), "\"no name\""),
+        (llm().header("x-team", "secret\nmore"), "x-team"),
+        (llm().body_field("stream", false.into()), "`stream`"),
+    ];
+    for (llm, message) in cases {
+        let error = llm.build().unwrap_err().to_string();
+        assert!(error.contains(message) && !error.contains("secret"), "{error}");
+    }
+}
+
+#[tokio::test]
+async fn the_sdks_variables_name_a_gateway_unless_a_flag_does() {
+    let (sandbox, provider) = (sandbox!(), Provider::script([Answer::text("here")]));
+    let (url, (_port, closed)) = (provider.url(), closed_port());
+    let gateway = [("ANTHROPIC_BASE_URL", url.trim_end_matches("v1/")), ("OPENAI_BASE_URL", &url)];
+    let unused = [("ANTHROPIC_BASE_URL", closed.as_str()), ("OPENAI_BASE_URL", &closed)];
+    for format in Format::ALL {
+        let args = ["go", "--model", format.model(), "--base-url", &url];
+        start(&sandbox, &args[..3], &gateway).finish().await.expect_code(0);
+        start(&sandbox, &args, &unused).finish().await.expect_code(0);
+    }
+    assert_eq!(provider.requests().len(), 6);
+}
+
+#[tokio::test]
+async fn the_config_chooses_the_model_and_its_settings() {
+    let (sandbox, provider) = (sandbox!(), Provider::script([Answer::text("here")]));
+    sandbox.write_config(format!(
+        r#"
+        model = "openai::mock"
+        base_url = "{}"
+        system = "You are terse."
+
+        [models."OpenAI::mock"]
+        price = {{ input = 1e6, output = 2000000, cache_read = 0.5e6 }}
+        headers = {{ x-team = "blue" }}
+        body = {{ temperature = 0.5, stream_options = {{ extra = true }} }}
+        "#,
+        provider.url()
+    ));
+    let result = start(&sandbox, &["go"], &[]).finish().await.expect_code(0).result();
+    assert_eq!(result["usage"]["cost_usd"], 4.0 + 6.0 * 0.5 + 5.0 * 2.0);
+    let request = &provider.requests()[0];
+    assert_eq!(request.headers["x-team"], "blue");
+    assert_eq!(request.body["temperature"], 0.5);
+    assert_eq!(request.body["stream_options"], json!({"include_usage": true, "extra": true}));
+    assert!(request.body["messages"][0]["content"].as_str().unwrap().starts_with("You are terse."));
+
+    for (config, message) in [
+        ("[models.mock]", "line 1: \"mock\" is not a model"),
+        (
+            "[models.'openai::mock']\ncontxt = 1",
+            "line 2: unknown key `contxt`; did you mean `context`?",
+        ),
+    ] {
+        sandbox.write_config(config);
+        let args = ["go", "--model", "openai::mock", "--base-url", &provider.url()];
+        let stderr = start(&sandbox, &args, &[]).finish().await.expect_code(2).stderr;
+        assert!(stderr.contains(message), "{stderr}");
+    }
 }

@@ -2,6 +2,7 @@
 
 mod catalogue;
 mod entry;
+mod models;
 mod plugins;
 mod store;
 mod watch;
@@ -19,6 +20,7 @@ use toml::de::DeValue;
 
 use self::catalogue::{CATALOGUE, DEFAULTS};
 use self::entry::{Entry, not_a_list};
+use self::models::Models;
 pub(crate) use self::plugins::Plugins;
 use self::plugins::{Listed, PluginList};
 pub(crate) use self::store::StoreSettings;
@@ -37,6 +39,12 @@ pub(crate) struct Config {
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Settings {
+    /// With `base_url` and `system`, for a command line that names no backend.
+    pub(crate) model: Option<String>,
+    pub(crate) base_url: Option<String>,
+    pub(crate) system: Option<String>,
+    #[serde(default)]
+    pub(crate) models: Models,
     pub(crate) ceiling: Option<Flag<Ceiling>>,
     pub(crate) drain_grace: Option<Flag<Duration>>,
     pub(crate) max_turns: Option<std::num::NonZeroU32>,

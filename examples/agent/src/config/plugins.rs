@@ -11,7 +11,7 @@ use tokio::sync::Mutex;
 #[derive(Default)]
 pub(crate) struct PluginList {
     /// Also the first of `listed`.
-    pub(super) permissions: Permissions,
+    pub(crate) permissions: Permissions,
     pub(super) listed: Vec<Listed>,
 }
 

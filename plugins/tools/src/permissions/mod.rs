@@ -115,6 +115,12 @@ impl Permissions {
         rules.filter(|rule| *rule != "all" && !rule.ends_with(['*', ')']))
     }
 
+    /// Whether a rule denies `all` or the start of a name, and so tools that
+    /// [`denied_names`](Self::denied_names) does not list.
+    pub fn denies_by_prefix(&self) -> bool {
+        self.deny.iter().map(|rule| rule.trim()).any(|rule| rule == "all" || rule.ends_with('*'))
+    }
+
     /// Names the first malformed rule. With one, the plugin fails to activate and no tool runs.
     pub fn validate(&self) -> Result<(), Error> {
         validate(&self.allow).and(validate(&self.deny))

@@ -12,14 +12,33 @@ pub trait Model: Send + Sync + 'static {
     /// Makes one model call. An interrupt drops the future.
     ///
     /// An error ends the turn with an error terminal, so retry what is worth retrying here.
-    /// A reply that was cut short must be an error.
+    /// A reply that was cut short must be an error. The agent can recover from a [`ModelError`].
     async fn respond(&self, request: &ModelRequest<'_>) -> anyhow::Result<ModelReply>;
+
+    /// How many tokens its context holds, if that is known. The agent compacts before it is full.
+    fn context_size(&self) -> Option<u64> {
+        None
+    }
+
+    /// Whether it reads a message's [images](crate::Message::images). If not, which is the
+    /// default, its session refuses to store any.
+    fn reads_images(&self) -> bool {
+        false
+    }
 }
 
 #[async_trait]
 impl<M: Model + ?Sized> Model for Arc<M> {
     async fn respond(&self, request: &ModelRequest<'_>) -> anyhow::Result<ModelReply> {
         M::respond(self, request).await
+    }
+
+    fn context_size(&self) -> Option<u64> {
+        M::context_size(self)
+    }
+
+    fn reads_images(&self) -> bool {
+        M::reads_images(self)
     }
 }
 

@@ -22,6 +22,10 @@ use crate::{Event, Link, Message, Session, ToolSpec};
 ///         let system = format!("{}\n\nAnswer in one line.", request.system());
 ///         self.0.respond(&request.clone().with_system(system)).await
 ///     }
+///
+///     fn context_size(&self) -> Option<u64> {
+///         self.0.context_size()
+///     }
 /// }
 /// ```
 #[derive(Debug, Clone)]
@@ -96,6 +100,9 @@ impl<'a> ModelRequest<'a> {
     }
 
     /// The conversation. Each tool call is followed by its result, in the order of the calls.
+    ///
+    /// Results are whole. Send their [brief form](crate::brief), which the agent counts on when
+    /// it judges whether the conversation fits the context.
     pub fn messages(&self) -> &[Message] {
         &self.messages
     }
@@ -120,8 +127,16 @@ impl<'a> ModelRequest<'a> {
         self.streamed.load(Ordering::Relaxed)
     }
 
-    /// Tells the user of trouble that is not the answer, such as a retry. A request that is not
-    /// shown logs it.
+    /// Says that the call is made again, and why. The text that was shown so far is void.
+    pub async fn retry(&self, message: &str) {
+        self.warn(message).await;
+        if let Some(link) = self.link {
+            self.streamed.store(false, Ordering::Relaxed);
+            link.emit(Event::retry(self.session.id(), message)).await;
+        }
+    }
+
+    /// Tells the user of trouble that is not the answer. A request that is not shown logs it.
     pub async fn warn(&self, message: &str) {
         match self.link {
             Some(link) => link.emit(Event::warning(self.session.id(), message)).await,

@@ -103,7 +103,13 @@ impl Link {
         call: ToolUse,
         reason: impl Into<String>,
     ) -> Result<(), Error> {
-        crate::tool::approve(&self.session, &self.scope, call, reason.into()).await
+        crate::tool::approve(&self.session, &self.scope, call, reason.into(), false).await
+    }
+
+    /// Like [`ask_approver`](Self::ask_approver), for a call that
+    /// [needs a person](crate::ApprovalRequest::needs_person).
+    pub async fn ask_person(&self, call: ToolUse, reason: impl Into<String>) -> Result<(), Error> {
+        crate::tool::approve(&self.session, &self.scope, call, reason.into(), true).await
     }
 
     /// Shows the hooks the result of a call that the backend ran itself.
@@ -160,7 +166,7 @@ impl Link {
 
     /// Adds to what the session and its query have cost.
     pub fn add_usage(&self, usage: Usage) {
-        self.session.state().update(|state| state.add_usage(usage));
+        self.session.add_usage(usage);
     }
 
     /// Lets an interrupt end the turn alone. Without this, an interrupt closes the backend.

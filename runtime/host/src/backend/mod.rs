@@ -25,12 +25,22 @@ pub trait Backend: Send + Sync + 'static {
     /// the session. Returning ends a running query as `ended`. Either way, new input leads to a
     /// new call.
     async fn run(&self, link: Link) -> anyhow::Result<()>;
+
+    /// Whether it passes on a message's [images](crate::Message::images). If not, which is the
+    /// default, its session refuses to store any.
+    fn reads_images(&self) -> bool {
+        false
+    }
 }
 
 #[async_trait]
 impl<B: Backend + ?Sized> Backend for Arc<B> {
     async fn run(&self, link: Link) -> anyhow::Result<()> {
         B::run(self, link).await
+    }
+
+    fn reads_images(&self) -> bool {
+        B::reads_images(self)
     }
 }
 

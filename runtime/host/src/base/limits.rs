@@ -56,6 +56,8 @@ settings! {
         message_bytes: usize = 8 << 20,
         /// Messages in one stored conversation.
         messages: usize = 100_000,
+        /// The size of all the images of a session.
+        image_bytes: usize = 256 << 20,
         /// Scheduled wakes of a session.
         wakes: usize = 64,
         /// Events that a session keeps for replay. Older ones are reported as a gap.

@@ -113,6 +113,24 @@ pub enum Event {
     Result(Box<Outcome>),
     /// News of a running job was recorded in the conversation.
     JobUpdate(Box<JobUpdate>),
+    /// A model call is made again. The text since that call began is void.
+    #[non_exhaustive]
+    Retry {
+        /// The session that calls.
+        session: SessionId,
+        /// What went wrong.
+        message: String,
+    },
+    /// The model now sees a summary in place of the older messages. The store keeps them all.
+    #[non_exhaustive]
+    Compacted {
+        /// The session concerned.
+        session: SessionId,
+        /// The estimated size of a request before.
+        tokens_before: u64,
+        /// The estimated size of a request now.
+        tokens_after: u64,
+    },
     /// Read from a later release, whose `type` this one does not know. A host never emits it.
     #[serde(other)]
     Unknown,
@@ -141,6 +159,16 @@ impl Event {
         Self::Warning { session: session.clone(), message: message.into() }
     }
 
+    /// An [`Event::Retry`].
+    pub fn retry(session: &SessionId, message: impl Into<String>) -> Self {
+        Self::Retry { session: session.clone(), message: message.into() }
+    }
+
+    /// An [`Event::Compacted`].
+    pub fn compacted(session: &SessionId, tokens_before: u64, tokens_after: u64) -> Self {
+        Self::Compacted { session: session.clone(), tokens_before, tokens_after }
+    }
+
     /// An [`Event::Backend`].
     pub fn backend(session: &SessionId, message: Value) -> Self {
         Self::Backend { session: session.clone(), message }
@@ -152,6 +180,7 @@ impl Event {
             Self::Text { text, .. }
             | Self::Woken { text, .. }
             | Self::TurnEnded { text, .. }
+            | Self::Retry { message: text, .. }
             | Self::Warning { message: text, .. } => text.len(),
             Self::ToolCall { input: value, .. }
             | Self::ToolResult { output: value, .. }

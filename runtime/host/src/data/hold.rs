@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::Image;
 use crate::base::{Error, JobId, parse_duration};
 
 /// Work that holds a query.
@@ -67,6 +68,7 @@ pub struct QueryOptions {
     pub(crate) drain_grace: Option<Duration>,
     pub(crate) closes_session: bool,
     pub(crate) ends_on_store_failure: bool,
+    pub(crate) images: Vec<Image>,
 }
 
 impl QueryOptions {
@@ -98,6 +100,13 @@ impl QueryOptions {
     /// the answer is held until the store recovers or the ceiling runs out.
     pub fn end_on_store_failure(mut self) -> Self {
         self.ends_on_store_failure = true;
+        self
+    }
+
+    /// Adds an image to the prompt. It comes from this session's
+    /// [`store_image`](crate::Session::store_image).
+    pub fn image(mut self, image: Image) -> Self {
+        self.images.push(image);
         self
     }
 }

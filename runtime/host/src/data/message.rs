@@ -1,6 +1,8 @@
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::Image;
+use super::usage::is_zero;
 use crate::base::{JobId, random_id};
 
 /// One entry of a stored conversation.
@@ -16,6 +18,12 @@ pub enum Message {
         /// The jobs whose end this message announces.
         #[serde(default, skip_serializing_if = "Vec::is_empty")]
         ended: Vec<JobId>,
+        /// How much of the start of `text` the host wrote, such as notices. The rest is prompts.
+        #[serde(default, skip_serializing_if = "is_zero")]
+        host_bytes: usize,
+        /// The images that came with the prompts.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        images: Vec<Image>,
     },
     /// A model's reply.
     #[non_exhaustive]
@@ -49,7 +57,22 @@ pub enum Message {
 impl Message {
     /// A message from the user.
     pub fn user(text: impl Into<String>) -> Self {
-        Self::User { text: text.into(), ended: Vec::new() }
+        Self::User { text: text.into(), ended: Vec::new(), host_bytes: 0, images: Vec::new() }
+    }
+
+    /// A message in the user's role that is no prompt: something that a backend tells its model.
+    pub fn note(text: impl Into<String>) -> Self {
+        let text = text.into();
+        Self::User { host_bytes: text.len(), text, ended: Vec::new(), images: Vec::new() }
+    }
+
+    /// Replaces the images of a message in the user's role. Any other is left as it is.
+    #[must_use]
+    pub fn with_images(mut self, replacement: Vec<Image>) -> Self {
+        if let Self::User { images, .. } = &mut self {
+            *images = replacement;
+        }
+        self
     }
 
     /// A model's reply.
@@ -77,6 +100,29 @@ impl Message {
         match self {
             Self::User { text, .. } | Self::Assistant { text, .. } => Some(text),
             Self::ToolResult { .. } => None,
+        }
+    }
+
+    /// What the user said in this message, without the notices and wakes that came with it.
+    pub fn prompt(&self) -> Option<&str> {
+        let Self::User { text, ended, host_bytes, images } = self else { return None };
+        let prompt = match *host_bytes {
+            // Store format 1 does not say where the notices end.
+            0 if !ended.is_empty() => text.splitn(ended.len() + 1, "</job-notice>").last()?,
+            start => text.get(start..)?,
+        };
+        Some(prompt.trim_start_matches('\n')).filter(|text| !text.is_empty() || !images.is_empty())
+    }
+
+    /// The images of a prompt, or those that a tool's result lists under `images`.
+    pub fn images(&self) -> Vec<Image> {
+        match self {
+            Self::User { images, .. } => images.clone(),
+            Self::ToolResult { output, .. } => {
+                let listed = output["images"].as_array().into_iter().flatten();
+                listed.filter_map(|image| Image::deserialize(image).ok()).collect()
+            }
+            Self::Assistant { .. } => Vec::new(),
         }
     }
 

@@ -3,6 +3,7 @@
 pub mod brief;
 mod event;
 mod hold;
+mod image;
 mod job_status;
 mod message;
 mod notice;
@@ -16,6 +17,7 @@ mod wake;
 pub use self::event::Event;
 pub(crate) use self::event::weight_of;
 pub use self::hold::{Ceiling, HoldInfo, QueryOptions, Task};
+pub use self::image::Image;
 pub use self::job_status::{JobKind, JobState, JobStatus, StopOutcome, StopReport};
 pub use self::message::{Message, ToolUse};
 pub use self::notice::Notice;

@@ -106,6 +106,8 @@ pub struct ApprovalRequest {
     pub call: ToolUse,
     /// Why it needs approval.
     pub reason: String,
+    /// Whether the backend wants a person to decide this very call, and not a standing rule.
+    pub needs_person: bool,
 }
 
 /// An approver's answer.

@@ -21,6 +21,10 @@ impl SessionCore {
 
     pub(crate) async fn last_messages(&self, count: usize) -> Result<Vec<Message>, Error> {
         let from = self.length().saturating_sub(count as u64);
+        self.messages_from(from).await
+    }
+
+    pub(crate) async fn messages_from(&self, from: u64) -> Result<Vec<Message>, Error> {
         self.env.retry_briefly(|| self.env.store.messages(&self.id, from)).await
     }
 
@@ -121,7 +125,10 @@ fn user_message(input: &Input) -> Message {
     let notices = input.ended.iter().map(|job| job.notice().render());
     let news = input.updates.iter().map(JobUpdate::render).chain(notices);
     let wakes = input.wakes.iter().map(Wake::render);
-    let parts: Vec<_> = news.chain(wakes).chain(input.prompts().map(str::to_owned)).collect();
+    let mut parts: Vec<_> = news.chain(wakes).collect();
+    let host_bytes = parts.join("\n\n").len();
+    parts.extend(input.prompts().map(str::to_owned));
+    let images = input.images().cloned().collect();
     let ended = input.ended.iter().map(|job| job.id().clone()).collect();
-    Message::User { text: parts.join("\n\n"), ended }
+    Message::User { text: parts.join("\n\n"), ended, host_bytes, images }
 }

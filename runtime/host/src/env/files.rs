@@ -30,12 +30,25 @@ impl JobFiles {
         }
     }
 
-    pub(crate) fn create(&self, job: &JobId) -> io::Result<PathBuf> {
+    /// The directory that has one for each session's images.
+    pub(super) fn images(&self) -> Option<PathBuf> {
+        match self {
+            Self::Kept(root) => Some(root.with_file_name("images")),
+            Self::Temporary(root) => root.lock().as_ref().map(|root| root.path().join("images")),
+        }
+    }
+
+    pub(super) fn create_temporary(&self) -> io::Result<()> {
         if let Self::Temporary(root) = self
             && let root @ None = &mut *root.lock()
         {
             *root = Some(tempfile::Builder::new().prefix("scopetree-").tempdir()?);
         }
+        Ok(())
+    }
+
+    pub(crate) fn create(&self, job: &JobId) -> io::Result<PathBuf> {
+        self.create_temporary()?;
         let path = self.path(job).ok_or(io::ErrorKind::InvalidFilename)?;
         create_private_dir(&path).map_err(|error| {
             io::Error::new(error.kind(), format!("cannot create {}: {error}", path.display()))

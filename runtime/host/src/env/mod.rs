@@ -1,6 +1,7 @@
 //! Floor 4: what all parts of a host use.
 
 mod files;
+mod images;
 mod lane;
 mod store_calls;
 

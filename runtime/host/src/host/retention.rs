@@ -44,5 +44,5 @@ async fn drop_expired(env: &Arc<Env>, retention: &Retention) -> anyhow::Result<(
         let remove_all = move || removals.iter().for_each(|(remove, job)| remove(&host.files, job));
         env.blocking.run(remove_all).await;
     }
-    abandoned.map(drop)
+    abandoned.and(env.prune_images().await)
 }

@@ -106,6 +106,11 @@ impl Location {
         Offer { tools: registry.specs(), instructions: registry.instructions.clone() }
     }
 
+    /// Whether a plugin has a `before_call` hook, once any rebuild has finished.
+    pub async fn has_call_hooks(&self) -> bool {
+        !self.registry().await.before.is_empty()
+    }
+
     /// Opens a new session.
     pub async fn open(&self, options: SessionOptions) -> Result<Session, Error> {
         Session::open(self, &self.0.sessions_scope, Origin::New, options).await

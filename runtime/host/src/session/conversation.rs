@@ -59,6 +59,16 @@ impl Session {
         self.core().last_messages(count).await
     }
 
+    /// The stored conversation from the message numbered `from`. The first is number 0.
+    pub async fn messages_from(&self, from: u64) -> Result<Vec<Message>, Error> {
+        self.core().messages_from(from).await
+    }
+
+    /// How many messages the stored conversation has.
+    pub fn message_count(&self) -> u64 {
+        self.core().length()
+    }
+
     /// Ends the running turn and waits until it has. Background jobs go on.
     ///
     /// A running query ends as `interrupted`, with the tasks that it no longer waits for as

@@ -2,6 +2,7 @@
 
 mod brief;
 mod conversation;
+mod images;
 mod jobs;
 mod lifecycle;
 mod options;
@@ -82,6 +83,11 @@ impl Session {
     /// What it has cost since it was opened or resumed, finished subagents included.
     pub fn usage(&self) -> Usage {
         self.state().read(State::usage)
+    }
+
+    /// Adds to what it and its query have cost, as for a model call that a tool has made.
+    pub fn add_usage(&self, usage: Usage) {
+        self.state().update(|state| state.add_usage(usage));
     }
 
     /// Whether a turn is running.

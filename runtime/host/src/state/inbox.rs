@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 
 use super::updates::Updates;
 use crate::base::JobId;
-use crate::data::Wake;
+use crate::data::{Image, Wake};
 use crate::job::Job;
 
 /// The notices that share one message or one reply. The rest follow at once.
@@ -35,6 +35,7 @@ pub(super) struct Marks {
 pub(super) struct Prompt {
     number: u64,
     pub(super) text: String,
+    pub(super) images: Vec<Image>,
     of_query: bool,
     starts_turn: bool,
 }
@@ -102,10 +103,10 @@ impl Inbox {
         self.marks.deliveries += 1;
     }
 
-    pub(super) fn add_prompt(&mut self, text: String, of_query: bool) {
+    pub(super) fn add_prompt(&mut self, text: String, images: Vec<Image>, of_query: bool) {
         self.marks.prompts_sent += 1;
         let number = self.marks.prompts_sent;
-        self.prompts.push_back(Prompt { number, text, of_query, starts_turn: true });
+        self.prompts.push_back(Prompt { number, text, images, of_query, starts_turn: true });
     }
 
     pub(super) fn prompts(&self) -> &VecDeque<Prompt> {

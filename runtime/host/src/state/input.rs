@@ -5,7 +5,7 @@ use scopetree::Scope;
 use super::inbox::{Prompt, Scheduled};
 use super::{Signal, State, UpdateBatch};
 use crate::base::{Error, ErrorCode, JobId, Limits};
-use crate::data::{Event, Wake};
+use crate::data::{Event, Image, Wake};
 use crate::job::Job;
 
 /// What a turn takes from the inbox. It stays there until it is stored.
@@ -27,18 +27,28 @@ impl Input {
             .filter(|text| !text.trim().is_empty())
     }
 
+    pub(crate) fn images(&self) -> impl Iterator<Item = &Image> {
+        self.prompts.iter().flat_map(|prompt| &prompt.images)
+    }
+
     pub(crate) fn says_something(&self) -> bool {
         let has_news = !self.ended.is_empty() || !self.updates.is_empty();
-        has_news || !self.wakes.is_empty() || self.prompts().next().is_some()
+        let has_prompt = self.prompts().next().is_some() || self.images().next().is_some();
+        has_prompt || has_news || !self.wakes.is_empty()
     }
 }
 
 impl State {
     pub(crate) fn send(&mut self, prompt: String) -> Result<(), Error> {
-        self.admit_prompt(prompt, false)
+        self.admit_prompt(prompt, Vec::new(), false)
     }
 
-    pub(super) fn admit_prompt(&mut self, text: String, of_query: bool) -> Result<(), Error> {
+    pub(super) fn admit_prompt(
+        &mut self,
+        text: String,
+        images: Vec<Image>,
+        of_query: bool,
+    ) -> Result<(), Error> {
         self.refuse_if_closing()?;
         if !self.setup.has_backend {
             let message = "this session has no backend to answer a prompt";
@@ -53,7 +63,7 @@ impl State {
             return Err(Error::limit("queued prompts", queued_prompts, advice));
         }
         self.paused = false;
-        self.inbox.add_prompt(text, of_query);
+        self.inbox.add_prompt(text, images, of_query);
         Ok(())
     }
 

@@ -66,7 +66,7 @@ impl State {
         if let Some(error) = self.overdue_write().filter(|_| !self.closing) {
             return Some(Err(error));
         }
-        if let Err(error) = self.admit_prompt(prompt.to_owned(), true) {
+        if let Err(error) = self.admit_prompt(prompt.to_owned(), options.images.clone(), true) {
             return Some(Err(error));
         }
         self.turn.model_calls = 0;

@@ -85,6 +85,7 @@ pub(crate) async fn approve(
     scope: &Scope,
     call: ToolUse,
     reason: String,
+    needs_person: bool,
 ) -> Result<(), Error> {
     let Some(approver) = session.approver() else { return Err(denied(reason)) };
     struct Waiting<'a>(&'a Session, ToolUse);
@@ -95,7 +96,7 @@ pub(crate) async fn approve(
     }
     session.state().update(|state| state.approval_asked(&call));
     let _waiting = Waiting(session, call.clone());
-    let request = ApprovalRequest { session: session.id().clone(), call, reason };
+    let request = ApprovalRequest { session: session.id().clone(), call, reason, needs_person };
     match scope.scoped("approval", async |_| approver(request).await).await {
         Ok(Approval::Allow) => Ok(()),
         Ok(Approval::Deny(reason)) => Err(denied(reason)),
@@ -243,7 +244,7 @@ impl CallInFlight {
             let asked_by = Arc::downgrade(lease.registry());
             self.call.set_lease(None);
             drop(lease);
-            approve(self.session(), self.call.scope(), request.clone(), reason).await?;
+            approve(self.session(), self.call.scope(), request.clone(), reason, false).await?;
             lease = self.enter().await;
             if asked_by.as_ptr() == Arc::as_ptr(lease.registry()) {
                 return Ok((lease, request, true));

@@ -5,12 +5,14 @@
 #[allow(dead_code, unreachable_pub, unused_imports)]
 mod agent_outside;
 mod bounds;
-mod brief;
+mod brief_form;
 mod calls;
+mod compaction;
 mod containment;
 mod floors;
 mod foreign;
 mod hold;
+mod images;
 mod inspection;
 mod jobs;
 mod limits;

@@ -134,6 +134,58 @@ async fn a_permission_request_after_the_first_result() {
 
 #[tokio::test]
 #[ignore = "needs the Claude Code CLI"]
+async fn a_denied_tool_does_not_run_in_bare_mode() {
+    for (rule, code) in [("Bash", 0), ("Ba*", 1)] {
+        let rig = Rig::new([("main", vec![bash("touch marker"), say("done")])]).await;
+        rig.sandbox.write_config(format!("[[plugin]]\nid = 'permissions'\ndeny = ['{rule}']"));
+        let own = ["--bare", "--allowedTools", "Bash", "--disallowedTools", "Edit"];
+        rig.run(ALL, &own).finish().await.expect_code(code);
+        assert!(!rig.sandbox.cwd().join("marker").exists());
+        if code == 0 {
+            let request = rig.api.request("main", 0).await;
+            let offers = |tool: &str| request.contains(&format!(r#""name":"{tool}""#));
+            assert_eq!(["Read", "Edit", "Bash"].map(offers), [true, false, false]);
+        }
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs the Claude Code CLI"]
+async fn the_clis_own_ask_rule_needs_a_person() {
+    for rule in ["Bash", "Bash(touch *)"] {
+        let rig = Rig::new([("main", vec![bash("touch marker"), say("done")])]).await;
+        let settings = json!({"permissions": {"ask": [rule]}}).to_string();
+        rig.run(&["--allow", "Bash"], &["--settings", &settings]).finish().await.expect_code(0);
+        assert!(!rig.sandbox.cwd().join("marker").exists());
+        assert!(rig.api.request("main", 1).await.contains("wants a person"));
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs the Claude Code CLI"]
+async fn a_turn_that_the_clis_own_hook_stops_is_an_error() {
+    for event in ["PreToolUse", "UserPromptSubmit"] {
+        let rig = Rig::new([("main", vec![bash("true"), say("done")])]).await;
+        let stop = json!({"type": "command", "command": r#"echo '{"continue":false}'"#});
+        let settings = json!({"hooks": {event: [{"hooks": [stop]}]}}).to_string();
+        let result =
+            rig.run(ALL, &["--settings", &settings]).finish().await.expect_code(1).result();
+        assert!(result["text"].as_str().unwrap().contains("hook_stopped"), "{result}");
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs the Claude Code CLI"]
+async fn an_attached_image_reaches_the_api() {
+    let rig = Rig::new([("main", vec![say("seen")])]).await;
+    // One transparent pixel.
+    rig.sandbox.write("dot.gif", b"GIF89a\x01\0\x01\0\x80\0\0\0\0\0\xff\xff\xff!\xf9\x04\x01\0\0\0\0,\0\0\0\0\x01\0\x01\0\0\x02\x02D\x01\0;");
+    rig.run(&["--attach", "dot.gif"], &[]).finish().await.expect_code(0);
+    assert!(rig.api.request("main", 0).await.contains(r#""media_type":"image/"#));
+}
+
+#[tokio::test]
+#[ignore = "needs the Claude Code CLI"]
 async fn an_api_error() {
     let rig = Rig::new([("main", vec![fail()])]).await;
     let result = rig.end(rig.run(&[], &[]), 1, "api_error").await.result();

@@ -69,29 +69,37 @@ impl Approver {
     }
 
     pub(super) async fn decide(&self, request: ApprovalRequest) -> anyhow::Result<Approval> {
-        let ApprovalRequest { call, reason, .. } = request;
+        let ApprovalRequest { call, reason, needs_person, .. } = request;
         // A backend asks about its own tools whatever the `permissions` plugin has said.
         let permissions = self.plugins.permissions().await;
-        if permissions.allows_call(&call) {
+        if !needs_person && permissions.allows_call(&call) {
             return Ok(Approval::Allow);
         }
         let mut always = self.always.lock().await;
-        if always.covers(&call, permissions) {
+        if !needs_person && always.covers(&call, permissions) {
             return Ok(Approval::Allow);
         }
         let tool = one_line(&call.tool, 128);
         let Some(mut keyboard) = Keyboard::open() else {
+            let advice = match needs_person {
+                true => String::new(),
+                false => format!("; the user can allow the tool with `--allow {tool}`"),
+            };
             return Ok(Approval::Deny(format!(
                 "this call of `{tool}` is not allowed ({reason}), and there is no terminal to ask \
-                 at; the user can allow the tool with `--allow {tool}`"
+                 at{advice}"
             )));
         };
         let _floor = self.floor.lock().await;
         let (shown, extent) = (describe(&call), Always::extent(&call));
-        let question = format!("{shown}Allow? [y]es, [n]o and why, [a]lways for {extent}: ");
+        let question = match needs_person {
+            true => format!("{shown}Allow? [y]es, [n]o and why: "),
+            false => format!("{shown}Allow? [y]es, [n]o and why, [a]lways for {extent}: "),
+        };
         let answer = keyboard.ask(question).await?;
         match answer.trim().to_lowercase().as_str() {
             "y" | "yes" => {}
+            "a" | "always" if needs_person => {}
             "a" | "always" => always.add(call),
             _ => return Ok(Approval::Deny(refusal(&tool, &answer))),
         }

@@ -1,12 +1,14 @@
 //! `scopetree run`: one held query.
 
 mod approver;
+mod attach;
 mod ceiling;
 mod output;
 mod prompt;
 mod view;
 
 use std::num::NonZeroU32;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
@@ -15,6 +17,7 @@ use scopetree_host::{SessionId, SessionOptions, parse_duration};
 use tokio::sync::Notify;
 
 use self::approver::Approver;
+use self::attach::Attachments;
 use self::output::Output;
 use self::prompt::Fallback;
 use crate::app::{App, Setup};
@@ -30,6 +33,9 @@ const LAST_WORDS: Duration = Duration::from_secs(2);
 pub(crate) struct RunArgs {
     /// The question. Without one, or with -, it is read from stdin
     prompt: Option<String>,
+    /// Add an image or a text file to the prompt, or - for stdin. It can be repeated
+    #[arg(long, value_name = "FILE")]
+    attach: Vec<PathBuf>,
     /// Print one JSON object a line
     #[arg(long)]
     json: bool,
@@ -68,6 +74,7 @@ fn rules(text: &str) -> Result<Rules, scopetree_host::Error> {
 
 pub(crate) async fn run(args: RunArgs, context: &Context) -> Result<Exit, Failure> {
     let output = Output::new(args.json);
+    let has_prompt_argument = args.prompt.is_some();
     let Started { app, session, query, events } =
         context.signals.or_stop(start(args, context, &output)).await??;
     let (reader_gone, cleaned_up) = (Notify::new(), tokio::sync::SetOnce::new());
@@ -98,6 +105,9 @@ pub(crate) async fn run(args: RunArgs, context: &Context) -> Result<Exit, Failur
         both = async { tokio::join!(clean_up, show) } => both,
         signal = give_up => return Ok(Exit::Signal(signal)),
     };
+    if has_prompt_argument {
+        attach::warn_of_unread_stdin();
+    }
     let exit = outcome.map_or_else(Failure::report, |outcome| exit_for(&outcome));
     closed.map(|()| exit)
 }
@@ -112,17 +122,24 @@ struct Started {
 async fn start(args: RunArgs, context: &Context, output: &Output) -> Result<Started, Failure> {
     let resume = args.resume.map(|id| SessionId::from(id.trim()));
     let given = args.backend.prompt(args.prompt)?;
-    let choice = args.backend.choose().await?;
+    let is_given = given.as_ref().is_some_and(|prompt| prompt != "-");
+    if attach::reads_stdin(&args.attach) && !is_given {
+        return Err(Failure::usage("with `--attach -`, pass the prompt as an argument"));
+    }
+    let allow =
+        if args.backend.is_trusted() { Setup::allow_all().allow } else { args.allow.concat() };
+    let loaded = Setup { allow, resume: resume.clone() }.load(context).await?;
+    let choice = args.backend.choose(&loaded.config).await?;
     let ceiling = args.ceiling.map_or_else(ceiling::from_our_variable, |flag| Ok(Some(flag)))?;
     let fallback = match (&resume, choice.default_prompt()) {
         (Some(_), _) => Fallback::CarryOn,
         (None, Some(prompt)) => Fallback::Script(prompt),
         (None, None) => Fallback::None,
     };
-    let prompt = prompt::read(given, fallback).await?;
+    let attachments = Attachments::read(&args.attach).await?;
+    let prompt = prompt::read(given, fallback).await? + &attachments.text;
 
-    let allow = if choice.is_trusted() { Setup::allow_all().allow } else { args.allow.concat() };
-    let app = App::open(context, Setup { allow, resume: resume.clone() }).await?;
+    let app = App::start(context, loaded).await?;
     let settings = &app.settings;
     let ceiling = ceiling.or(settings.ceiling.map(|ceiling| ceiling.0));
     let mut hold =
@@ -143,6 +160,7 @@ async fn start(args: RunArgs, context: &Context, output: &Output) -> Result<Star
         Some(id) => app.location.resume(id, options).await?,
         None => app.location.open(options).await?,
     };
+    let hold = attachments.add_images(&session, hold).await?;
     let events = session.events(session.cursor());
     let hold = hold.close_session().end_on_store_failure();
     let query = session.query_with(prompt, hold).await?;

@@ -8,7 +8,7 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 use crate::exit::Failure;
 
 /// The host's own limit on a message.
-const MAX_BYTES: u64 = 8 << 20;
+pub(super) const MAX_BYTES: u64 = 8 << 20;
 /// An orchestrator may leave stdin open and never write, and a resume needs no prompt.
 const OPTIONAL_WAIT: Duration = Duration::from_secs(1);
 

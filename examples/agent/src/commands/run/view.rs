@@ -74,6 +74,14 @@ impl View {
             }
             // Such a message comes between whole replies, which would otherwise run together.
             Event::Backend { .. } => self.end_line(),
+            Event::Retry { session, .. } if *session == self.session => {
+                self.answer_shown = false;
+                self.line(None, QUIET, "● retry", "");
+            }
+            Event::Compacted { session, tokens_before, tokens_after, .. } => {
+                let sizes = format!("from about {tokens_before} tokens to {tokens_after}");
+                self.line(Some(session), QUIET, "● compacted", &sizes);
+            }
             Event::Plugins(rebuild) => self.plugins(rebuild),
             Event::Warning { message, .. } => tracing::warn!("{message}"),
             Event::Result(outcome) => self.result(outcome),

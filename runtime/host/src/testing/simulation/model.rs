@@ -5,7 +5,7 @@ use serde_json::json;
 
 use super::checks;
 use super::world::Life;
-use crate::agent::{Model, ModelReply, ModelRequest};
+use crate::agent::{Model, ModelError, ModelErrorKind, ModelReply, ModelRequest};
 
 const TOOL_CALLS: u32 = 24;
 
@@ -22,6 +22,14 @@ impl Model for RandomModel {
         *life.ledger().model_calls.entry(root).or_default() += 1;
         checks::conversation(life, request.messages());
         life.misbehave_for_a_while("the model").await?;
+        if request.messages()[0].text().is_some_and(|text| text.starts_with("<summary-request>")) {
+            return Ok(ModelReply::text("a summary"));
+        }
+        let kinds = [ModelErrorKind::ContextOverflow, ModelErrorKind::CutCall];
+        if let Some(kind) = life.pick(&kinds).filter(|_| !life.is_calm() && life.one_in(10)) {
+            life.note(format_args!("{session}: the model fails with {kind:?}"));
+            return Err(ModelError::new(kind, "the reply did not fit").into());
+        }
 
         let mut reply = ModelReply::text(format!("answer to {}", request.messages().len()));
         while !life.is_calm() && life.ledger().tool_calls < TOOL_CALLS && life.below(9) < 4 {

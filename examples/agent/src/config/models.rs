@@ -1,0 +1,81 @@
+//! The config's `[models."PROVIDER::NAME"]` tables.
+
+use std::collections::BTreeMap;
+use std::num::NonZeroU32;
+
+use scopetree_llm::{Llm, LlmBuilder, Price};
+use serde::Deserialize;
+use serde_json::{Map, Value};
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(transparent)]
+pub(crate) struct Models(BTreeMap<Name, ModelSettings>);
+
+/// `PROVIDER::NAME` in one spelling. A table under any other key could never apply.
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+#[serde(try_from = "String")]
+struct Name(String);
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct ModelSettings {
+    context: Option<NonZeroU32>,
+    price: Option<Prices>,
+    base_url: Option<String>,
+    #[serde(default)]
+    headers: BTreeMap<String, String>,
+    #[serde(default)]
+    body: Map<String, Value>,
+}
+
+/// In US dollars per million tokens.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Prices {
+    input: f64,
+    output: f64,
+    cache_read: Option<f64>,
+    cache_write: Option<f64>,
+}
+
+impl Models {
+    /// A builder for `model` with its table applied. `base_url` holds unless the table has one.
+    pub(crate) fn builder(&self, model: &str, base_url: Option<&str>) -> LlmBuilder {
+        let settings = Name::try_from(model.to_owned()).ok().and_then(|name| self.0.get(&name));
+        let mut llm = Llm::builder(model);
+        if let Some(url) = settings.and_then(|settings| settings.base_url.as_deref()).or(base_url) {
+            llm = llm.base_url(url);
+        }
+        let Some(ModelSettings { context, price, headers, body, .. }) = settings else {
+            return llm;
+        };
+        if let Some(tokens) = context {
+            llm = llm.context(tokens.get().into());
+        }
+        if let Some(prices) = price {
+            let price = Price::per_million(prices.input, prices.output)
+                .cache_read(prices.cache_read.unwrap_or(prices.input))
+                .cache_write(prices.cache_write.unwrap_or(prices.input));
+            llm = llm.price(price);
+        }
+        let llm = headers.iter().fold(llm, |llm, (name, value)| llm.header(name, value));
+        body.iter().fold(llm, |llm, (name, value)| llm.body_field(name, value.clone()))
+    }
+}
+
+impl TryFrom<String> for Name {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        let (provider, name) = (text.split_once("::"))
+            .ok_or_else(|| format!("{text:?} is not a model: write [models.\"PROVIDER::NAME\"]"))?;
+        Ok(Self(format!("{}::{}", provider.trim().to_ascii_lowercase(), name.trim())))
+    }
+}
+
+/// Leaves out the URL and the headers, which may hold secrets.
+impl std::fmt::Debug for ModelSettings {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("ModelSettings").field("context", &self.context).finish_non_exhaustive()
+    }
+}

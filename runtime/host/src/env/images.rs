@@ -1,0 +1,104 @@
+//! The files of images: a directory for each session, which goes when the session's record does.
+
+use std::io::{self, Write as _};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use tokio::task::spawn_blocking;
+
+use super::Env;
+use crate::base::{Error, ErrorCode, SessionId, create_private_dir};
+use crate::data::Image;
+
+/// A newer directory is left alone, since its session may belong to another host's memory store.
+const LEAST_AGE: Duration = Duration::from_secs(60 * 60);
+
+impl Env {
+    pub(crate) async fn write_image(
+        &self,
+        session: &SessionId,
+        data: Vec<u8>,
+    ) -> Result<Image, Error> {
+        let image = Image::describing(&data)?;
+        let (each, all) =
+            (Image::MAX_BYTES.min(self.limits.message_bytes), self.limits.image_bytes);
+        if data.len() > each {
+            return Err(Error::limit("bytes in an image", each, "make it smaller"));
+        }
+        let failed =
+            |error| Error::new(ErrorCode::Store, format!("cannot store an image: {error}"));
+        self.files.create_temporary().map_err(failed)?;
+        let dir = self.image_dir(session).map_err(failed)?;
+        let path = dir.join(image.id());
+        let write = move || {
+            create_private_dir(&dir)?;
+            let fits = size_of_files(&dir)? + data.len() as u64 <= all as u64;
+            if fits {
+                // The message that names it is durable, so it must be too.
+                let mut file = tempfile::NamedTempFile::new_in(&dir)?;
+                file.write_all(&data)?;
+                file.as_file().sync_data()?;
+                file.persist(path)?;
+            }
+            Ok(fits)
+        };
+        if !blocking(write).await.map_err(failed)? {
+            return Err(Error::limit("bytes of images in a session", all, "start a new session"));
+        }
+        Ok(image)
+    }
+
+    pub(crate) async fn read_image(
+        &self,
+        session: &SessionId,
+        image: &Image,
+    ) -> Result<Vec<u8>, Error> {
+        let path = self.image_dir(session).and_then(|dir| Ok(dir.join(plain_name(image.id())?)));
+        blocking(|| std::fs::read(path?)).await.map_err(|error| {
+            let id = crate::base::shorten(image.id(), 64);
+            Error::new(ErrorCode::Failed, format!("cannot read the image {id:?}: {error}"))
+        })
+    }
+
+    /// Deletes the images of the sessions that the store no longer has.
+    pub(crate) async fn prune_images(&self) -> anyhow::Result<()> {
+        let Some(root) = self.files.images().filter(|root| root.is_dir()) else { return Ok(()) };
+        for (session, dir) in blocking(move || old_directories(&root)).await? {
+            if self.store.session(&session).await.map_err(Error::store)?.is_none() {
+                // Another host may be deleting it too. What is left is found again.
+                let _ = blocking(|| std::fs::remove_dir_all(dir)).await;
+            }
+        }
+        Ok(())
+    }
+
+    fn image_dir(&self, session: &SessionId) -> io::Result<PathBuf> {
+        Ok(self.files.images().ok_or(io::ErrorKind::NotFound)?.join(plain_name(session)?))
+    }
+}
+
+/// A tool's result can name any image, and must not reach another file by it.
+fn plain_name(id: &str) -> io::Result<&str> {
+    let is_plain =
+        !id.is_empty() && id.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
+    is_plain.then_some(id).ok_or_else(|| io::ErrorKind::InvalidFilename.into())
+}
+
+fn size_of_files(dir: &Path) -> io::Result<u64> {
+    Ok(std::fs::read_dir(dir)?.filter_map(|entry| Some(entry.ok()?.metadata().ok()?.len())).sum())
+}
+
+fn old_directories(root: &Path) -> io::Result<Vec<(SessionId, PathBuf)>> {
+    let if_old = |entry: std::fs::DirEntry| {
+        let age = entry.metadata().ok()?.modified().ok()?.elapsed().ok()?;
+        let name = entry.file_name().into_string().ok().filter(|name| name.starts_with("ses"))?;
+        (age > LEAST_AGE).then(|| (name.into(), entry.path()))
+    };
+    Ok(std::fs::read_dir(root)?.flatten().filter_map(if_old).collect())
+}
+
+async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> io::Result<T> + Send + 'static,
+) -> io::Result<T> {
+    spawn_blocking(work).await?
+}
