@@ -12,8 +12,8 @@ pub mod util;
 
 pub(crate) use self::clock::{Clock, deadline_in, expiry, unix_ms, within};
 pub use self::duration::{DurationArg, parse_duration};
-pub use self::error::{Error, ErrorCode};
 pub(crate) use self::error::describe;
+pub use self::error::{Error, ErrorCode};
 #[cfg(feature = "testing")]
 pub(crate) use self::id::SeededIds;
 pub(crate) use self::id::random_id;

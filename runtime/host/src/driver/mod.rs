@@ -12,6 +12,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
 use scopetree::Scope;
+use tokio_util::task::TaskTracker;
 
 pub use self::delivery::Receipt;
 pub(crate) use self::delivery::Watch;
@@ -39,6 +40,8 @@ pub(crate) struct SessionCore {
     pub(crate) lane: Lane,
     /// The length of the stored conversation. It changes only at the front of the lane.
     pub(crate) length: AtomicU64,
+    /// The refused jobs whose records are still being taken back.
+    pub(crate) refused_jobs: TaskTracker,
 }
 
 impl SessionCore {

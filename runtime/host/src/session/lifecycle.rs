@@ -119,6 +119,7 @@ impl Session {
             jobs_scope: scope.child_with("jobs", ScopeOptions::new().parallel()),
             work_scope: scope.child("work"),
             length: AtomicU64::new(0),
+            refused_jobs: Default::default(),
         });
         let session = Self(Arc::new(Inner {
             core,
@@ -257,6 +258,9 @@ impl Session {
             let core = self.core().clone();
             let release = async move {
                 let _front = core.lane.front().await;
+                // Or a resume might find one of them, and announce it as lost.
+                core.refused_jobs.close();
+                core.refused_jobs.wait().await;
                 core.env.commit_until_stored(&[core.env.release(&core.id)]).await
             };
             let released = self.env().wait_or_hand_off(self.env().store_wait(), release).await;

@@ -63,6 +63,26 @@ async fn a_refused_write_that_was_applied_is_taken_back() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_refused_job_is_taken_back_before_its_session_can_be_resumed() {
+    let (store, test) = on_flaky_store().await;
+    let session = test.agent(ScriptedModel::new()).await;
+    store.loses_replies.store(true, SeqCst);
+    let refused = session.start_job(JobSpec::new("job"), |_| slept(1));
+    let undo_fails = async {
+        pass(5).await;
+        store.down.store(true, SeqCst);
+    };
+    assert!(tokio::join!(refused, undo_fails).0.is_err());
+    pass(5).await;
+    store.down.store(false, SeqCst);
+    store.loses_replies.store(false, SeqCst);
+    session.close().await.unwrap();
+    let resumed = test.location().resume(session.id(), SessionOptions::new()).await.unwrap();
+    assert_eq!(resumed.take_notices().0, []);
+    test.close().await;
+}
+
+#[tokio::test(start_paused = true)]
 async fn an_ending_whose_commit_hangs_is_stored_by_a_later_one() {
     let (store, test) = on_flaky_store().await;
     let job = test.session().start_job(JobSpec::new("job"), |_| slept(99)).await.unwrap();

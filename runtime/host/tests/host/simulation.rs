@@ -3,6 +3,9 @@
 use std::collections::BTreeMap;
 
 use scopetree_host::testing::Simulation;
+use scopetree_host::{Activation, NoArguments, PluginEntry, Tool};
+
+use crate::support::{Flaky, Log, no_input};
 
 #[test]
 fn the_guarantees_hold_on_seeds_0_to_500() {
@@ -21,6 +24,32 @@ fn a_seed_replays_exactly() {
         assert_eq!(simulation.replay(seed).to_string(), simulation.replay(seed).to_string());
     }
     assert_ne!(simulation.replay(0).to_string(), simulation.replay(1).to_string());
+}
+
+#[test]
+fn an_authors_plugin_and_store_take_part() {
+    let (calls, stores) = (Log::default(), Log::default());
+    let (called, opened) = (calls.clone(), stores.clone());
+    let greeter = PluginEntry::from_fn("greeter", async move |plugin: Activation| {
+        Ok(plugin.tool(Tool::new("greet", "", async move |_, _: NoArguments| called.note("hi")))?)
+    });
+    let open = move || {
+        opened.push("opened");
+        std::future::ready(Flaky::default())
+    };
+    Simulation::new().plugin(greeter).call("greet", no_input()).store(open).run(0..20);
+    assert!(!calls.take().is_empty());
+    assert_eq!(stores.take().len(), 20);
+}
+
+#[test]
+fn a_plugin_that_outlives_its_host_is_found() {
+    let sticky = PluginEntry::from_fn("sticky", async |plugin: Activation| {
+        Ok(plugin.scope().defer(|_| std::future::pending())?)
+    });
+    let history = Simulation::new().plugin(sticky).replay(3);
+    let names_it = |broken: &String| broken.starts_with("invariant 1") && broken.contains("sticky");
+    assert!(history.violations().iter().any(names_it), "{history}");
 }
 
 /// Goes on past a failure, and lists the seeds for each kind. A single seed prints its history.

@@ -59,7 +59,18 @@ impl Observer {
     async fn store(&self) -> Result<(), Error> {
         let front = self.env().front_of(self.job.lane()).await?;
         let put = vec![Write::PutJob(self.job.record().into())];
-        self.env().commit_or_refuse(front, put, vec![Write::RemoveJob(self.job.id().clone())]).await
+        let undo = vec![Write::RemoveJob(self.job.id().clone())];
+        let stored = self.env().commit_or_refuse(front, put, undo).await;
+        if stored.is_err() {
+            let (lane, pending) = (self.job.lane().clone(), self.core.refused_jobs.token());
+            self.env().writers.fork("refused job", async move |_| {
+                // The undo is ahead of this in the lane.
+                let _front = lane.front().await;
+                drop(pending);
+                Ok(())
+            });
+        }
+        stored
     }
 
     async fn start<F, Fut>(&self, launch: F) -> Result<Arc<GuardedWork>, Error>
