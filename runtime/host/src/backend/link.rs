@@ -132,7 +132,13 @@ impl Link {
     /// Ask before each call. A refusal ends a running query as `ended`. End the turn and return the error from
     /// [`Backend::run`](crate::Backend::run).
     pub fn count_model_call(&self) -> Result<(), Error> {
-        self.session.core().count_model_call()
+        self.session.core().count_model_call(State::fail_query)
+    }
+
+    /// Like [`count_model_call`](Self::count_model_call), for an outside program whose calls are
+    /// seen only once they are made. After a refusal, the result keeps the answer that was held.
+    pub fn count_past_model_call(&self) -> Result<(), Error> {
+        self.session.core().count_model_call(State::end_query)
     }
 
     /// The turn has ended. Store its messages first.

@@ -50,10 +50,10 @@ impl SessionCore {
         self.root.as_ref().unwrap_or(self)
     }
 
-    pub(crate) fn count_model_call(&self) -> Result<(), Error> {
+    pub(crate) fn count_model_call(&self, ending: fn(&mut State, Error)) -> Result<(), Error> {
         let of_tree = |root: &Arc<Self>| root.state.update(State::count_in_query);
         let of_tree = self.root.as_ref().map_or(Ok(()), of_tree);
-        self.state.update(|state| state.count_model_call(of_tree))
+        self.state.update(|state| state.count_model_call(of_tree, ending))
     }
 
     /// Waits until the query's consumer, if there is one, can take more events.

@@ -131,6 +131,11 @@ impl State {
         self.signal(Signal::Failed(error));
     }
 
+    /// Ends the query as `ended`, with `error` beside the answer that is held.
+    pub(crate) fn end_query(&mut self, error: Error) {
+        self.signal(Signal::Ended(Some(error)));
+    }
+
     /// Ends the hold as if its ceiling had run out.
     pub(crate) fn end_hold(&mut self) {
         self.signal(Signal::Elapsed(Timer::Ceiling));

@@ -118,14 +118,18 @@ impl State {
         self.confirm();
     }
 
-    /// Counts one of this session's model calls, or refuses it and ends the query (rule 4).
+    /// Counts one of this session's model calls, or refuses it and ends the query by `ending` (rule 4).
     /// `of_tree` is the answer of the top-level session, if this one is a subagent.
-    pub(crate) fn count_model_call(&mut self, of_tree: Result<(), Error>) -> Result<(), Error> {
+    pub(crate) fn count_model_call(
+        &mut self,
+        of_tree: Result<(), Error>,
+        ending: fn(&mut Self, Error),
+    ) -> Result<(), Error> {
         let limit = self.setup.max_turns.unwrap_or(DEFAULT_MAX_TURNS);
         let counted = of_tree
             .and_then(|()| self.count_in_query())
             .and_then(|()| count(&mut self.turn.model_calls, limit));
-        counted.inspect_err(|error| self.fail_query(error.clone()))
+        counted.inspect_err(|error| ending(self, error.clone()))
     }
 
     /// Counts a model call of this session's tree against its query, if a limit was set.
