@@ -77,16 +77,24 @@ impl<T> Fiber<T> {
         Fut: Future<Output = anyhow::Result<T>> + Send + 'static,
         T: Send + 'static,
     {
-        let (node, task) = match opened {
-            Ok(node) => {
-                let task = node.spawn(Task::new(node.clone(), body));
-                (node, task.map_or(TaskState::Gone, TaskState::Started))
-            }
+        match opened {
+            Ok(node) => Self::spawn(node.clone(), Task::new(node, body)),
             Err(node) => {
                 node.mark_refused();
-                (node, TaskState::Refused(YieldOnce::new()))
+                Self { scope: Scope { node }, task: TaskState::Refused(YieldOnce::new()) }
             }
-        };
+        }
+    }
+
+    #[inline]
+    pub(crate) fn spawn(
+        node: Arc<Node>,
+        task: impl Future<Output = Option<T>> + Send + 'static,
+    ) -> Self
+    where
+        T: Send + 'static,
+    {
+        let task = node.spawn(task).map_or(TaskState::Gone, TaskState::Started);
         Self { scope: Scope { node }, task }
     }
 

@@ -1,9 +1,11 @@
 use std::panic::Location;
 use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
 
 use tokio::sync::Mutex;
+use tokio::task::coop;
 
-use crate::tree::{Finalizer, Kind, Origin, open_awaited};
+use crate::tree::{Admission, Finalizer, Kind, Node, Origin, Task, open_awaited};
 use crate::{Cause, Exit, Fiber, Scope};
 
 impl Scope {
@@ -82,10 +84,11 @@ impl Scope {
     {
         let origin = Origin::at("acquire", Kind::Region, location);
         let owner = self.clone();
-        let region = self.fork_from(origin, move |_| async move {
+        let opened = self.node.open(origin, Admission::WhileOpen);
+        let resource = run_region(opened, move |_| async move {
             Ok(owner.keep_until_close(location, acquisition.await?, release))
         });
-        self.unless_closing(location, region.join().await?)
+        self.unless_closing(location, resource.await?)
     }
 
     /// On a closing scope the resource is released all the same, and its caller is refused later.
@@ -283,6 +286,28 @@ impl Scope {
         let (parent, origin) = (self.node.clone(), Origin::here("uninterruptible", Kind::Region));
         async move { Fiber::start(open_awaited(Some(parent), origin), |_| work).join().await }
     }
+}
+
+/// Runs a region here if it needs no wait, as an idle pool's acquisition does. Otherwise it moves to a
+/// task, so that it finishes although its caller is dropped or no longer polled.
+async fn run_region<F, Fut, T>(opened: Result<Arc<Node>, Arc<Node>>, body: F) -> Result<T, Cause>
+where
+    F: FnOnce(Scope) -> Fut + Send + 'static,
+    Fut: Future<Output = anyhow::Result<T>> + Send + 'static,
+    T: Send + 'static,
+{
+    let Ok(node) = opened else { return Fiber::start(opened, body).join().await };
+    let mut task = Box::pin(Task::new(node.clone(), body));
+    let Poll::Ready(value) = task.as_mut().poll(&mut Context::from_waker(Waker::noop())) else {
+        return Fiber::spawn(node, task).join().await;
+    };
+    node.release_handle();
+    let result = node.deliver(value);
+    if result.is_ok() {
+        // A loop of acquisitions must not keep its thread.
+        coop::consume_budget().await;
+    }
+    result
 }
 
 /// Closes the scope of a construction that is dropped halfway.

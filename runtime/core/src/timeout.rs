@@ -135,9 +135,8 @@ pin_project! {
     struct Timed<Fut, Hook> {
         #[pin]
         work: Fut,
-        // Made only if the work has to wait.
-        #[pin]
-        timer: Option<Sleep>,
+        // Made only if the work has to wait, and boxed, as it is larger than most work.
+        timer: Option<Pin<Box<Sleep>>>,
         // `None` is further away than a clock can count.
         deadline: Option<Instant>,
         limit: Duration,
@@ -163,14 +162,12 @@ impl<Fut: Future<Output = anyhow::Result<T>>, T, Hook: Fn()> Future for Timed<Fu
     type Output = anyhow::Result<T>;
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        let mut this = self.project();
+        let this = self.project();
         if let Poll::Ready(result) = this.work.poll(cx) {
             return Poll::Ready(result);
         }
-        if this.timer.is_none() {
-            this.timer.set(this.deadline.map(tokio::time::sleep_until));
-        }
-        let Some(timer) = this.timer.as_pin_mut() else { return Poll::Pending };
+        let Some(deadline) = *this.deadline else { return Poll::Pending };
+        let timer = this.timer.get_or_insert_with(|| Box::pin(tokio::time::sleep_until(deadline)));
         // Work that spends the task's whole budget must not silence the timer.
         ready!(coop::unconstrained(timer).poll_unpin(cx));
         (this.on_timeout)();

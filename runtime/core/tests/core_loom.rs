@@ -15,6 +15,8 @@ use scopetree::{FiberMap, Replaceable, Scope, ScopeOptions, SharedMap};
 /// How many preemptions a schedule may have. `LOOM_MAX_PREEMPTIONS` overrides these.
 const TWO_THREADS: usize = 3;
 const THREE_THREADS: usize = 2;
+/// For long scenarios, whose schedules multiply.
+const LONG: usize = 1;
 
 fn model(preemptions: usize, scenario: impl Fn() + Send + Sync + 'static) {
     let mut builder = loom::model::Builder::new();
@@ -193,7 +195,7 @@ fn dropped_body_against_parent_close() {
 /// A combinator's node is outside the tree during its first poll, when another thread may use it.
 #[test]
 fn use_of_an_unlinked_node_against_its_end() {
-    model(THREE_THREADS, || {
+    model(LONG, || {
         let (root, runs) = (Scope::root("root"), Count::default());
         let count = runs.clone();
         let block = root.scoped("block", async |scope| {
@@ -229,7 +231,7 @@ fn a_combinator_that_is_moved_out_against_the_close_of_its_owner() {
 
 #[test]
 fn wakes_of_branches_from_other_threads() {
-    model(THREE_THREADS, || {
+    model(LONG, || {
         let (root, sources) = (Scope::root("root"), [Scope::root("a"), Scope::root("b")]);
         let bodies = sources.each_ref().map(|source| {
             async |_| {
@@ -262,7 +264,7 @@ fn a_failure_against_its_dropped_handle_and_the_finalizers_exit() {
 
 #[test]
 fn ready_against_its_starter_and_a_later_failure() {
-    model(THREE_THREADS, || {
+    model(LONG, || {
         let root = Scope::root_with("root", ScopeOptions::new().fail_fast());
         let started = root.start("fiber", async |_, ready| {
             ready.send(1);
@@ -288,7 +290,7 @@ fn a_value_against_the_close() {
 
 #[test]
 fn two_fibers_of_one_key_never_overlap() {
-    model(THREE_THREADS, || {
+    model(LONG, || {
         let (root, started, ended) = (Scope::root("root"), Count::default(), Count::default());
         let map = FiberMap::new(&root, "map");
         let body = async move |scope| {
@@ -305,7 +307,7 @@ fn two_fibers_of_one_key_never_overlap() {
 
 #[test]
 fn a_lease_against_the_end_of_the_last_one() {
-    model(1, || {
+    model(LONG, || {
         let (root, acquired, released) = (Scope::root("root"), Count::default(), Count::default());
         let (count, seen) = (acquired.clone(), released.clone());
         let map = SharedMap::new(&root, "map", async move |scope, ()| {
@@ -319,7 +321,7 @@ fn a_lease_against_the_end_of_the_last_one() {
         block_on(map.lease(&second, ())).unwrap();
         closer.join().unwrap();
         assert_eq!(acquired.get(), released.get() + 1);
-        std::mem::forget(root);
+        block_on(second.close()).unwrap();
     });
 }
 

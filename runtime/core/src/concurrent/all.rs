@@ -203,7 +203,7 @@ where
     let keep = |number: usize, value| values[number] = Some(value);
     let outcome = run_each(&group, Pin::new(&mut items), limit, &body, keep).await;
     let (values, _) = group.keep_if(outcome, (values, items))?;
-    Ok(values.into_iter().flatten().collect())
+    Ok(values.into_iter().map(|value| value.expect("every item has succeeded")).collect())
 }
 
 /// Runs the items, and gives each value to `keep` with the number of its item.

@@ -5,7 +5,7 @@
 
 use std::collections::VecDeque;
 use std::pin::Pin;
-use std::sync::atomic::Ordering::AcqRel;
+use std::sync::atomic::Ordering::{AcqRel, Relaxed};
 use std::sync::{Arc, PoisonError};
 use std::task::{Context, Poll, Wake, Waker};
 
@@ -147,7 +147,9 @@ where
 
     fn poll_slot(&mut self, index: usize) -> Option<(usize, Result<T, Cause>)> {
         let slot = &mut self.slots[index];
-        slot.signal.is_queued.swap(false, AcqRel);
+        if slot.signal.is_queued.load(Relaxed) {
+            slot.signal.is_queued.swap(false, AcqRel);
+        }
         let mut branch = slot.branch.as_mut().as_pin_mut()?;
         if let Poll::Ready(result) = branch.as_mut().poll(&mut Context::from_waker(&slot.waker)) {
             slot.branch.set(None);

@@ -73,7 +73,7 @@ impl Scope {
         Fut: Future<Output = anyhow::Result<T>>,
     {
         let origin = Origin::at(name, Kind::Inline, self.node.location);
-        self.scoped_from(origin.with_role(decided_by.role()), |scope| body(scope))
+        self.scoped_from(origin.with_role(decided_by.role() | role::BRANCH), |scope| body(scope))
     }
 
     /// Gives `values` after a success. After a failure, their destructors cannot hide it.

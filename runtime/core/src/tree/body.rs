@@ -68,7 +68,16 @@ impl<F, Fut, T> Body<F, Fut, T> {
     #[inline]
     fn drop_user_code(self: Pin<&mut Self>) {
         let mut this = self.project();
-        run_destructors(this.node, || this.stage.set(Stage::Done));
+        if std::mem::needs_drop::<(F, Fut)>() {
+            run_destructors(this.node, || this.stage.set(Stage::Done));
+        } else {
+            this.stage.set(Stage::Done);
+        }
+    }
+
+    #[inline]
+    fn is_unseen(self: Pin<&mut Self>) -> bool {
+        self.project().node.as_mut().is_some_and(Node::is_unseen)
     }
 
     /// Whether the result will be a success so far, once the body has ended and its cleanup has not.
@@ -80,14 +89,21 @@ impl<F, Fut, T> Body<F, Fut, T> {
     fn drop_early(mut self: Pin<&mut Self>) {
         let span = self.node().span();
         let _entered = span.as_deref().map(Span::enter);
-        self.node().stop_observing();
-        if let StageRef::Closing { rest } = self.as_mut().project().stage.project() {
-            // The closer hands itself to a task.
-            let value = rest.1.take();
-            return self.node().dispose(value);
+        if self.as_mut().is_unseen() {
+            self.node().set_observer(Observer::Nobody);
+        } else {
+            self.node().stop_observing();
+            if let StageRef::Closing { rest } = self.as_mut().project().stage.project() {
+                // The closer hands itself to a task.
+                let value = rest.1.take();
+                return self.node().dispose(value);
+            }
+            self.node().start_own_close();
         }
-        self.node().start_own_close();
         self.as_mut().drop_user_code();
+        if self.as_mut().is_unseen() {
+            return;
+        }
         let node = self.node();
         if node.end_body(flag::INTERRUPTED, None) {
             return;
@@ -114,7 +130,7 @@ where
                 self.node().start_own_close();
             }
             self.as_mut().drop_user_code();
-            let is_unseen = self.as_mut().project().node.as_mut().is_some_and(Node::is_unseen);
+            let is_unseen = self.as_mut().is_unseen();
             let (value, is_closed) = match ending {
                 Some(Ok(value)) if is_unseen => (Some(value), true),
                 Some(Ok(value)) => (self.as_mut().keep(value), self.node().end_body(0, None)),
@@ -124,8 +140,12 @@ where
             if is_closed {
                 return Poll::Ready(value);
             }
-            let rest = Box::new((Closer::new(self.node().clone()), value));
-            self.as_mut().project().stage.set(Stage::Closing { rest });
+            let mut closer = Closer::new(self.node().clone());
+            if Pin::new(&mut closer).poll(cx).is_ready() {
+                return Poll::Ready(value);
+            }
+            self.project().stage.set(Stage::Closing { rest: Box::new((closer, value)) });
+            return Poll::Pending;
         }
         let mut stage = self.project().stage;
         let StageRef::Closing { rest } = stage.as_mut().project() else {

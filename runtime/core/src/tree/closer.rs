@@ -31,6 +31,8 @@ pub(crate) struct Closer {
 }
 
 enum Step {
+    /// Look for a failure that the finalizers must be told of.
+    Foresee,
     Finalize(Finalizer, Exit),
     Descend(Arc<Node>),
     StartAll(Vec<Entry>, Exit),
@@ -137,10 +139,8 @@ impl Future for Closer {
         }
         for _ in 0..STEPS_PER_POLL {
             let is_first_step = std::mem::take(&mut this.is_first_step);
-            if this.node().has(flag::FAILURE_BELOW) {
-                this.node().foresee_failure(is_first_step);
-            }
             match this.node().next_step(cx.waker()) {
+                Step::Foresee => this.node().foresee_failure(is_first_step),
                 Step::Finalize(finalizer, exit) => ready!(this.finalize(finalizer, Some(exit), cx)),
                 Step::Descend(child) => {
                     this.announce_failures();
@@ -183,6 +183,13 @@ impl Node {
         if state.entries_so_far().is_empty() {
             let values = self.release_values(state);
             return values.map_or(Step::Finish, |values| Step::Finalize(values, Exit(None)));
+        }
+        if self.flags() & (flag::FAILURE_BELOW | flag::INTERRUPTED) == flag::FAILURE_BELOW
+            && state.extra().is_none_or(|extra| extra.exit.is_none())
+        {
+            // Cleared first, so that a failure which arrives during the search is not missed.
+            self.set(state, 0, flag::FAILURE_BELOW);
+            return Step::Foresee;
         }
         let entries = state.entries();
         if entries.awaited == 0 && entries.unvisited == 0 {

@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 use super::{Finalizer, Node, flag};
 
 /// Most nodes that own anything own no more than this.
-const INLINE: usize = 2;
+const INLINE: usize = 3;
 
 /// Below this many slots, gaps and spare capacity are not worth reclaiming.
 const SMALL: usize = 32;

@@ -6,8 +6,7 @@ use std::sync::{Arc, Weak};
 use tokio::time::Instant;
 use tracing::Span;
 
-use super::moment::Moment;
-use super::state::State;
+use super::state::{Context, State};
 use super::{Finalizer, Kind, Node, Origin, flag, role};
 
 thread_local! {
@@ -42,7 +41,10 @@ fn current_span() -> Option<Arc<Span>> {
 impl Node {
     #[inline]
     pub(crate) fn span(&self) -> Option<Arc<Span>> {
-        self.has(flag::TRACED).then(|| self.lock().span.clone()).flatten()
+        match &self.has(flag::TRACED).then(|| self.lock())?.context {
+            Some(Context::Span(span)) => Some(span.clone()),
+            _ => None,
+        }
     }
 
     pub(crate) fn provide<T: Send + Sync + 'static>(self: &Arc<Self>, value: Arc<T>) {
@@ -73,19 +75,22 @@ impl Node {
     }
 
     pub(crate) fn set_deadline(&self, deadline: Instant) {
-        self.lock().deadline = Some(Moment::at(deadline));
+        self.lock().context = Some(Context::Deadline(deadline));
     }
 
     /// The earliest deadline that can stop this node's body.
     pub(crate) fn deadline(&self) -> Option<Instant> {
         let mut earliest = None;
         for node in self.lineage() {
-            let own = node.lock().deadline.filter(|_| node.has(flag::BODY));
-            earliest = earliest.into_iter().chain(own).min();
+            if let Some(Context::Deadline(own)) = node.lock().context
+                && node.has(flag::BODY)
+            {
+                earliest = earliest.into_iter().chain([own]).min();
+            }
             if node.is_shield() {
                 break;
             }
         }
-        earliest.map(Moment::instant)
+        earliest
     }
 }

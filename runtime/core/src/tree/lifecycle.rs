@@ -7,7 +7,7 @@ use super::entries::Entry;
 use super::rt::MutexGuard;
 use super::state::State;
 use super::waiters::Effects;
-use super::{Closer, Finalizer, Kind, Node, Observer, flag};
+use super::{Closer, Finalizer, Kind, Node, Observer, flag, role};
 use crate::Cause;
 
 impl Node {
@@ -85,12 +85,13 @@ impl Node {
     /// Stores the waker that interrupts the body. Returns false if it is interrupted already.
     #[inline]
     pub(super) fn park(self: &Arc<Self>, waker: &Waker) -> bool {
-        if self.has(flag::UNLINKED) {
+        if self.has(flag::UNLINKED) && !self.has_role(role::BRANCH) {
             self.link(Some(waker));
-        } else {
+        } else if Arc::strong_count(self) > 1 {
+            // Otherwise it is outside the tree and has no handle, so nobody can interrupt it.
             let mut state = self.lock();
             state.set_driver(waker);
-            if self.kind != Kind::Inline {
+            if self.kind == Kind::Fiber {
                 self.set(&mut state, flag::PARKED, 0);
             }
         }
@@ -153,7 +154,8 @@ impl Node {
             let mut state = self.lock();
             if is_left_to_handle() && state.extra().is_none() && state.owns_nothing() {
                 self.set(&mut state, closed, flag::BODY);
-                let _after_the_lock = (state.driver.take(), state.span.take(), state.take_tokens());
+                let _after_the_lock =
+                    (state.driver.take(), state.context.take(), state.take_tokens());
                 drop(state);
                 return true;
             }
@@ -167,7 +169,7 @@ impl Node {
             return self.finish_with_extra(ending, state, parent_state);
         }
         self.set(&mut state, closed, flag::BODY | flag::HELD);
-        let after_the_locks = (state.driver.take(), state.span.take(), state.take_tokens());
+        let after_the_locks = (state.driver.take(), state.context.take(), state.take_tokens());
         drop(state);
         let closer = parent_state.as_mut().and_then(|siblings| self.leave(siblings));
         drop(parent_state);
@@ -225,7 +227,7 @@ impl Node {
         self.set(&mut state, flag::CLOSING | flag::CLOSED, flag::BODY | flag::HELD);
         effects.tokens.push(state.take_tokens());
         state.wake_waiters(&mut effects);
-        let after_the_locks = (state.driver.take(), state.span.take());
+        let after_the_locks = (state.driver.take(), state.context.take());
         drop(state);
         effects.wake(parent_state.as_mut().and_then(|siblings| self.leave(siblings)));
         drop(parent_state);
@@ -233,8 +235,8 @@ impl Node {
             if !self.is_observed_by(Observer::Waiting) {
                 self.log(&faults);
             }
-            if let Some(parent) = self.parent.as_ref().filter(|_| !self.returns_to_caller()) {
-                parent.mark_failure();
+            if !self.returns_to_caller() {
+                self.lineage().nth(2).into_iter().for_each(Node::mark_failure);
             }
         }
         drop(after_the_locks);

@@ -17,7 +17,8 @@
 //! 6. A node becomes closed only when it has no entries, and gains none afterwards.
 //! 7. A combinator's node may stay out of its parent's entries during its first poll, if the
 //!    parent's body is what polls it: the parent cannot close meanwhile. It is linked before it owns
-//!    anything, and before that poll returns, unless it has ended and nobody else can see it.
+//!    anything, and before that poll returns, unless it has ended and nobody else can see it. A
+//!    branch may also stay out while it waits, because its parent's body owns its future.
 
 mod admission;
 mod body;

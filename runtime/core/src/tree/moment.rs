@@ -10,15 +10,12 @@ static EPOCH: LazyLock<Instant> = LazyLock::new(Instant::now);
 
 /// Nanoseconds from `EPOCH`, which reach for 292 years. Each paused runtime has a clock of its own,
 /// so they can be negative. They skip zero, so that an `Option` takes no more room.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy)]
 pub(super) struct Moment(NonZeroI64);
 
 impl Moment {
     pub(super) fn now() -> Self {
-        Self::at(Instant::now())
-    }
-
-    pub(super) fn at(instant: Instant) -> Self {
+        let instant = Instant::now();
         let nanos = |span: Duration| i64::try_from(span.as_nanos()).unwrap_or(i64::MAX);
         let offset = match instant.checked_duration_since(*EPOCH) {
             Some(since) => nanos(since).saturating_add(1),

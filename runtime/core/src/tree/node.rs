@@ -8,7 +8,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::moment::Moment;
 use super::rt::{AtomicU8, AtomicU32, Mutex, MutexGuard};
-use super::state::State;
+use super::state::{Context, State};
 use super::{Kind, Origin, inherited};
 use crate::Name;
 
@@ -85,8 +85,8 @@ impl Node {
         let mut state = State::default();
         if flags & flag::UNLINKED == 0 {
             state.born = Some(Moment::now());
-            state.span = inherited::span_for(&origin);
-            if state.span.is_some() {
+            state.context = inherited::span_for(&origin).map(Context::Span);
+            if state.context.is_some() {
                 flags |= flag::TRACED;
             }
             if origin.kind == Kind::Plain || parent.is_none() {
@@ -120,6 +120,7 @@ impl Node {
     #[inline]
     pub(super) fn is_unseen(self: &mut Arc<Self>) -> bool {
         self.has(flag::UNLINKED)
+            && Arc::strong_count(self) == 1
             && Arc::get_mut(self).is_some_and(|node| {
                 node.has(flag::UNLINKED) && node.state.get_mut().is_ok_and(|state| state.is_bare())
             })
@@ -187,5 +188,15 @@ impl Drop for Node {
             let Some(mut ancestor) = Arc::into_inner(node) else { break };
             next = ancestor.parent.take();
         }
+    }
+}
+
+#[cfg(all(test, target_os = "linux", not(scopetree_loom)))]
+mod tests {
+    /// glibc keeps freed blocks up to this size on lists that are much quicker to use.
+    #[test]
+    fn a_node_is_a_small_allocation() {
+        let reference_counts = 2 * size_of::<usize>();
+        assert!(reference_counts + size_of::<super::Node>() <= 120);
     }
 }

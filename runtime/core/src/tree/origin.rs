@@ -23,6 +23,8 @@ pub(crate) mod role {
     pub(crate) const WATCHER: u16 = 1 << 7;
     /// A block that its user named. It gets a span, and is linked at once.
     pub(crate) const NAMED: u16 = 1 << 8;
+    /// A branch of its parent, a combinator. It is linked only if it owns something (invariant 7).
+    pub(crate) const BRANCH: u16 = 1 << 9;
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -193,9 +193,6 @@ impl Node {
     /// only if they ran before this close did, so that cleanup does not undo a success halfway.
     #[cold]
     pub(super) fn foresee_failure(self: &Arc<Self>, is_first_step: bool) {
-        if self.has(flag::INTERRUPTED) || !self.exit().is_success() {
-            return;
-        }
         let mut found = Reasons::default();
         let mut visited = vec![self.clone()];
         let mut next = 0;
@@ -213,7 +210,7 @@ impl Node {
             cause.inspect(|cause| found.add(cause));
         }
         let Some(cause) = found.finish() else {
-            return visited.iter().for_each(|node| node.change(0, flag::FAILURE_BELOW));
+            return visited[1..].iter().for_each(|node| node.change(0, flag::FAILURE_BELOW));
         };
         let mut state = self.lock();
         self.set(&mut state, flag::FAILED, 0);
@@ -356,6 +353,10 @@ impl Node {
                 let claimant = if is_claimable { Arc::downgrade(self) } else { Weak::new() };
                 let ticket = parent_state.extra_mut().failures.record(faults, claimant, effects);
                 extra.ticket = is_claimable.then_some(ticket);
+                if !self.returns_to_caller() {
+                    // Under the lock, so that the parent's closer cannot take a step without seeing it.
+                    parent.set(parent_state, flag::FAILURE_BELOW, 0);
+                }
             }
         }
         if !notes.is_empty() {

@@ -22,10 +22,14 @@ pub(super) struct State {
     pub(super) driver: Option<Waker>,
     /// When the node was linked.
     pub(super) born: Option<Moment>,
-    /// When a timeout stops the body.
-    pub(super) deadline: Option<Moment>,
-    pub(super) span: Option<Arc<Span>>,
+    pub(super) context: Option<Context>,
     owned: Option<Box<Owned>>,
+}
+
+/// No node has both, as a timeout runs in its caller's span.
+pub(super) enum Context {
+    Span(Arc<Span>),
+    Deadline(Instant),
 }
 
 /// What a node needs only if it owns something.

@@ -1,6 +1,7 @@
 use std::sync::{Arc, Mutex};
 
 use scopetree::{NodeKind, Scope, ScopeOptions, scoped};
+use tokio::sync::oneshot;
 
 use crate::support::*;
 
@@ -176,7 +177,7 @@ async fn a_close_that_is_polled_once_and_kept_holds_nobody_up() {
 #[tokio::test(start_paused = true)]
 async fn a_timeout_that_is_moved_out_of_its_fiber_does_not_outlive_it() {
     let (t, root) = setup();
-    let (sender, moved) = tokio::sync::oneshot::channel();
+    let (sender, moved) = oneshot::channel();
     let fiber = root.fork("owner", async |scope| {
         let mut timeout = Box::pin(scope.timeout(ms(1000), |_| park()));
         assert!(futures::poll!(&mut timeout).is_pending());
@@ -189,6 +190,37 @@ async fn a_timeout_that_is_moved_out_of_its_fiber_does_not_outlive_it() {
     t.result("timeout", timeout.await);
     t.result("fiber", fiber.join().await);
     t.expect("timeout=[Int] → fiber=Ok()");
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_acquisition_that_is_polled_once_and_kept_finishes() {
+    let (t, root) = setup();
+    let release = t.after(0, "release");
+    let mut kept = Box::pin(root.acquire(t.work("acquire", 10), |_, _| release));
+    assert!(futures::poll!(&mut kept).is_pending());
+    t.result("close", root.close().await);
+    t.expect("acquire.start → acquire.end@10 → release@10 → close=Ok()@10");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_waiting_side_of_a_race_can_be_closed_or_given_work_from_outside() {
+    let (t, root) = setup();
+    let ((send_left, left), (send_right, right)) = (oneshot::channel(), oneshot::channel());
+    let side = |sender: oneshot::Sender<Scope>| {
+        move |scope| sender.send(scope).map_or(park(), |()| park())
+    };
+    let race = async { t.result("race", root.race_first(side(send_left), side(send_right)).await) };
+    let outsider = root.fork("outsider", {
+        let t = t.clone();
+        async move |_| {
+            t.slow(&left.await?, "left", 5);
+            right.await?.request_close();
+            Ok(())
+        }
+    });
+    race.await;
+    outsider.join().await.unwrap();
+    t.expect("left.start → left.end@5 → race=[Int]@5");
 }
 
 #[tokio::test(start_paused = true)]
