@@ -14,7 +14,7 @@ use super::{
 
 const DESCRIPTION: &str = "Waits until jobs have ended, or until their output matches `until`, \
     such as a server's ready line. Replies with each job's status and new output. A timeout stops \
-    nothing: call job_wait again to go on waiting. With `new`, only output that you have not seen \
+    nothing: call job_wait again to go on waiting. With `new`, only output that no reply has shown \
     can match, such as the next ready line after a reload.";
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10 * 60);
 /// Even a timeout of 0 leaves time to search what is already there.

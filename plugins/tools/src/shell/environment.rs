@@ -6,8 +6,9 @@ pub(super) type Environment = BTreeMap<OsString, OsString>;
 
 /// Python would hold its output back, since that goes to a pipe.
 const ALWAYS: &[(&str, &str)] = &[("PYTHONUNBUFFERED", "1")];
-/// What the job's screen emulates, whichever terminal the host has.
-const ON_A_TERMINAL: &[(&str, &str)] = &[("TERM", "xterm-256color")];
+/// What the job's screen emulates, whichever terminal the host has. Python's newer REPL would
+/// redraw its line at each key, and indent what is already indented.
+const ON_A_TERMINAL: &[(&str, &str)] = &[("PYTHON_BASIC_REPL", "1"), ("TERM", "xterm-256color")];
 /// Nobody can use an editor or a pager, or answer a password prompt.
 const UNATTENDED: &[(&str, &str)] = &[
     ("DEBIAN_FRONTEND", "noninteractive"),

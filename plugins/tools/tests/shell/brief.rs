@@ -21,6 +21,7 @@ on_supervisor! {
     async fn only_what_is_unusual_is_added_to_the_output(t) {
         for (command, expected) in [
             ("echo hi", "hi\n".to_owned()),
+            ("kill -PIPE $$", "[failed, signal 13 (SIGPIPE)]".to_owned()),
             ("true", "[completed]".to_owned()),
             ("echo no; exit 3", "[failed, exit 3]\nno\n".to_owned()),
             ("cd /", "[completed, now in \"/\"]".to_owned()),

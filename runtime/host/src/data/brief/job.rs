@@ -36,6 +36,9 @@ impl<'a> Report<'a> {
                 facts.remove(0);
             }
             "shell" if is_over => {}
+            "shell" if self.number("duration_ms") > Some(1000) && self.state() == "running" => {
+                facts[0] = format!("{} running, now in the background: call job_wait", self.id());
+            }
             "job_input" | "job_output" | "job_stop" | "job_wait" => {}
             _ => facts[0].insert_str(0, &format!("{} ", self.id())),
         }
@@ -78,7 +81,7 @@ impl<'a> Report<'a> {
         let facts = [
             Some(self.state().to_owned()),
             exit.map(|code| format!("{}exit {code}", if is_running { "shell's " } else { "" })),
-            positive("signal").map(|signal| format!("signal {signal}")),
+            positive("signal").map(signal_name),
             positive("live_processes")
                 .filter(|_| !is_running)
                 .map(|count| format!("processes left running: {count}")),
@@ -148,6 +151,23 @@ impl<'a> Report<'a> {
         }
         let room = room.saturating_sub(more.len() + 1);
         join([both_ends(head.unwrap_or(text), tail.unwrap_or(text), room, gap), more])
+    }
+}
+
+/// These numbers are the same on every Unix.
+fn signal_name(signal: u64) -> String {
+    let names = [
+        (1, "HUP"),
+        (2, "INT"),
+        (6, "ABRT"),
+        (9, "KILL"),
+        (11, "SEGV"),
+        (13, "PIPE"),
+        (15, "TERM"),
+    ];
+    match names.iter().find(|(number, _)| *number == signal) {
+        Some((_, name)) => format!("signal {signal} (SIG{name})"),
+        None => format!("signal {signal}"),
     }
 }
 

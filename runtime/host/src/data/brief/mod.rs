@@ -1,6 +1,6 @@
 //! What a model reads of a tool's result: the output itself, and what is unusual about it.
 //!
-//! Everything in square brackets comes from here. A long output shows its start and its end, and
+//! What it adds is in square brackets. A long output shows its start and its end, and
 //! says how to read the rest. The wording is for models, and may change in any release.
 //!
 //! ```
