@@ -123,3 +123,34 @@ async fn a_servers_tools_need_permission() {
     assert_eq!(test.call("sh__poke", json!({})).await.output, json!({ "text": "ouch" }));
     test.close().await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn large_replies_do_not_pile_up_for_a_client_that_is_not_reading() {
+    let large = PluginEntry::from_fn("large", async |plugin: Activation| {
+        let text = async |_, _: NoArguments| Ok("x".repeat(4 << 20));
+        Ok(plugin.tool(Tool::new("large", "Has 4 MiB.", text))?)
+    });
+    let test = TestHost::start([large]).await;
+    let (ours, theirs) = tokio::io::duplex(4096);
+    let (input, output) = tokio::io::split(theirs);
+    let serve = Server::new(test.session().clone()).brief().serve(input, output);
+    let mut client = Client(BufReader::new(ours));
+    let (served, ()) = join(serve, async move {
+        client.greet().await;
+        for (ids, expected_refusals) in [(1..=20, 4), (21..=36, 0)] {
+            for id in ids.clone() {
+                client.send(id, "tools/call", json!({ "name": "large" })).await;
+            }
+            tokio::time::sleep(Duration::from_secs(1)).await;
+            let mut refusals = 0;
+            for _ in ids {
+                refusals +=
+                    usize::from(client.result().await.to_string().contains("limit_reached"));
+            }
+            assert_eq!(refusals, expected_refusals);
+        }
+    })
+    .await;
+    served.unwrap();
+    test.close().await;
+}

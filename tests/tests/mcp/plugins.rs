@@ -174,3 +174,19 @@ fn a_bad_entry_is_refused_with_its_line() {
         assert!(stderr.contains(expected) && stderr.contains("config.toml:"), "{stderr}");
     }
 }
+
+#[test]
+fn a_result_that_cannot_be_read_fails_its_call_at_once() {
+    let setup = Setup::new();
+    let results = r#"
+        answer '{"content":[],"structuredContent":{"n":1e999}}'
+        answer "{\"content\":[],\"structuredContent\":{\"n\":[$(seq -s , 300000)]}}"
+        read -r end
+    "#;
+    setup.configure(&script(&[GREETING, results].concat(), ""));
+    let mut client = setup.start();
+    for cause in ["out of range", "JSON values"] {
+        let error = &client.call("bad__poke", json!({}))["error"];
+        assert!(error["message"].as_str().unwrap().contains(cause), "{error}");
+    }
+}

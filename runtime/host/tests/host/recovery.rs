@@ -102,3 +102,20 @@ async fn a_resume_does_not_get_the_session_that_is_only_being_settled() {
     assert!(ask(&resumed).await.1.text.contains("lost"));
     machine.host.close().await.unwrap();
 }
+
+/// A caller that settles many sessions does each once, so its time is linear.
+#[tokio::test(start_paused = true)]
+async fn one_session_is_settled_without_the_others() {
+    let machine = Machine::start(Flaky::default()).await;
+    let mut sessions = Vec::new();
+    for _ in 0..2 {
+        let session = machine.location.open(SessionOptions::new()).await.unwrap();
+        session.start_job(JobSpec::new("x"), async |_| std::future::pending().await).await.unwrap();
+        sessions.push(session.id().clone());
+    }
+    let machine = machine.restart().await;
+    machine.location.settle_session(&sessions[0]).await.unwrap();
+    let running = machine.store.jobs(&JobQuery::new(JobFilter::Running)).await.unwrap();
+    assert_eq!(running.iter().map(|job| &job.session).collect::<Vec<_>>(), [&sessions[1]]);
+    machine.host.close().await.unwrap();
+}
