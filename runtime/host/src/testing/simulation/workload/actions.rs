@@ -6,7 +6,7 @@ use tokio::time::Instant;
 
 use super::{EVENTUALLY, PROMPTLY, Stage};
 use crate::base::SessionId;
-use crate::data::{Event, Outcome, QueryOptions, WakeSpec};
+use crate::data::{Event, Outcome, QueryOptions, UpdateReason, WakeSpec};
 use crate::driver::Query;
 use crate::session::{Session, SessionOptions};
 use crate::testing::simulation::checks::{self, bounded};
@@ -55,7 +55,7 @@ impl Stage {
 
     async fn act_on(&self, session: &Session) {
         let life = &self.life;
-        match life.below(24) {
+        match life.below(26) {
             0..8 => {
                 let mut options =
                     QueryOptions::new().ceiling(life.pick_time(&[0, 1000, 30_000, 120_000]));
@@ -80,6 +80,7 @@ impl Stage {
             20 => self.close(session).await,
             21 => self.look(session).await,
             22 => self.visit_a_finished_subagent().await,
+            23 | 24 => self.follow_a_job(session),
             _ => self.attach_a_fiber(session),
         }
     }
@@ -177,6 +178,24 @@ impl Stage {
             }
         };
         tokio::join!(stop, demote);
+    }
+
+    /// Sends updates before a job's end and after it, and may then never let go of its notice.
+    fn follow_a_job(&self, session: &Session) {
+        let Some(job) = self.life.pick(&session.live_jobs()) else { return };
+        let (life, sender, followed) = (self.life.clone(), session.clone(), job.clone());
+        life.note(format_args!("{}: it is followed", job.id()));
+        session.follow_job(&job, async move {
+            for _ in 0..life.below(4) {
+                life.dawdle().await;
+                sender.send_update(&followed, UpdateReason::Matched, "a line");
+            }
+            followed.ended().await;
+            sender.send_update(&followed, UpdateReason::Matched, "the last line");
+            if life.one_in(2) {
+                std::future::pending().await
+            }
+        });
     }
 
     async fn schedule(&self, session: &Session) {
