@@ -12,9 +12,11 @@ impl Scope {
     ///
     /// The error holds the failures that nobody has joined, which are then the caller's to handle.
     /// To stop waiting at the first one, make the scope [fail fast](crate::ScopeOptions::fail_fast).
+    /// It is an interruption if a close of the scope cut the work off.
     ///
     /// It does not wait for [child scopes](Self::child), which never end by themselves, for the
-    /// watchers of [`close_on`](Self::close_on), or for the caller's own fiber. It is cancel safe.
+    /// watchers of [`close_on`](Self::close_on), or for the caller's own fiber. Two of the scope's own
+    /// fibers that both call it wait for each other. It is cancel safe.
     ///
     /// ```
     /// # #[tokio::main(flavor = "current_thread")]
@@ -36,8 +38,10 @@ impl Scope {
     pub fn join_all(&self) -> impl Future<Output = Result<(), Cause>> + Send + use<> {
         let node = self.node.clone();
         async move {
-            until_idle(&node).await;
-            node.take_failures().map_or(Ok(()), Err)
+            let mut stopped = Vec::new();
+            until_idle(&node, &mut stopped).await;
+            let interruption = || stopped.first().map(|child| child.interruption());
+            node.take_failures().or_else(interruption).map_or(Ok(()), Err)
         }
     }
 
@@ -46,6 +50,9 @@ impl Scope {
     /// It waits for what [`join_all`](Self::join_all) does, and first tells the scope's
     /// [graceful](Self::fork_graceful) fibers to stop. That work can still await calls on this scope,
     /// such as [`timeout`](Self::timeout), but cannot fork into it.
+    ///
+    /// Child scopes, and so sets and maps of fibers, are closed with no wait: drain them first. A fiber
+    /// that never ends uses up the limit unless it is graceful, so keep such workers in another scope.
     ///
     /// The error names what had to be interrupted, and holds the failures of the close. The limit
     /// does not cover the cleanup. Dropping the future after its first poll requests the close.
@@ -76,8 +83,10 @@ impl Scope {
             let graceful = working.iter().filter(|child| child.flags() & TOLD == flag::GRACEFUL);
             graceful.for_each(|fiber| fiber.request_close(None));
             drop(working);
-            tokio::time::timeout(limit, until_idle(&scope.node)).await.ok();
-            let cut_off = CloseError::cut_off(limit, &scope.node.working_children());
+            let mut stopped = Vec::new();
+            tokio::time::timeout(limit, until_idle(&scope.node, &mut stopped)).await.ok();
+            stopped.extend(scope.node.working_children());
+            let cut_off = CloseError::cut_off(limit, &stopped);
             match (cut_off, scope.close().await) {
                 (Some(error), closed) => Err(error.with_cause(closed.err())),
                 (None, closed) => closed.map_err(|cause| CloseError::failed(limit, cause)),
@@ -89,14 +98,18 @@ impl Scope {
 /// Blocking work is graceful too, but somebody awaits its result, and a drain lets it finish.
 const TOLD: u32 = flag::GRACEFUL | flag::RETURNS;
 
-async fn until_idle(node: &Arc<Node>) {
+/// Adds to `stopped` the children that a close, or the end of their grace, has cut off.
+async fn until_idle(node: &Arc<Node>, stopped: &mut Vec<Arc<Node>>) {
     loop {
         let working = node.working_children();
         if working.is_empty() {
             return;
         }
         for child in working {
-            Wait::new(child, flag::CLOSED).await;
+            Wait::new(child.clone(), flag::CLOSED).await;
+            if child.has(flag::INTERRUPTED) && child.has(flag::AWAITED | flag::STOPPING) {
+                stopped.push(child);
+            }
         }
     }
 }

@@ -16,8 +16,8 @@ impl Scope {
     /// drops the body only if it has not ended `grace` later.
     ///
     /// It suits servers with a graceful shutdown of their own, such as axum's and tonic's. During the
-    /// grace period the fiber's own scope takes work as usual, and a body that ends keeps its result.
-    /// One that is dropped ends as interrupted, with a warning. `stop` is also cancelled when the body
+    /// grace period the fiber's own scope takes work as usual, it can await calls on the closing scopes
+    /// above it, and a body that ends keeps its result. One that is dropped ends as interrupted, with a warning. `stop` is also cancelled when the body
     /// ends.
     ///
     /// ```

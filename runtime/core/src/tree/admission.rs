@@ -60,8 +60,8 @@ impl Node {
         self.flags() & (flag::BODY | flag::CLOSING) == flag::BODY && context::is_current(self)
     }
 
-    /// Whether what this node is running now is part of a finalizer or a region that `scope` waits
-    /// for. The close of `scope` must neither refuse nor interrupt such code (rule 3).
+    /// Whether what this node is running now is part of a finalizer, a region or a graceful fiber that
+    /// `scope` waits for. The close of `scope` must neither refuse nor interrupt such code (rule 3).
     fn is_protected_from(&self, scope: &Node) -> bool {
         let mut is_protected = !self.has(flag::BODY);
         for node in self.lineage() {
@@ -71,7 +71,7 @@ impl Node {
             if !is_protected && !node.has_role(role::PROTECTED) {
                 break;
             }
-            is_protected |= node.is_shield();
+            is_protected |= node.is_shield() || node.has(flag::GRACEFUL);
         }
         false
     }

@@ -17,7 +17,7 @@ pub(crate) mod role {
     pub(crate) const TOLERATED: u16 = 1 << 4;
     /// It is a finalizer, or was opened by one.
     pub(crate) const CLEANUP: u16 = 1 << 5;
-    /// It is at or below a region or a `CLEANUP` node (rule 3).
+    /// It is at or below a region, a graceful fiber or a `CLEANUP` node (rule 3).
     pub(crate) const PROTECTED: u16 = 1 << 6;
     /// It waits for a reason to close its parent, and so never ends by itself.
     pub(crate) const WATCHER: u16 = 1 << 7;
@@ -102,7 +102,8 @@ impl Origin {
     #[inline]
     pub(super) fn role_under(&self, parent_role: u16) -> u16 {
         let mut role = self.role | (parent_role & role::PROTECTED);
-        if self.kind.is_shielded() || role & role::CLEANUP != 0 {
+        if self.kind.is_shielded() || role & role::CLEANUP != 0 || self.flags & flag::GRACEFUL != 0
+        {
             role |= role::PROTECTED;
         }
         if parent_role & role::DEEP != 0 && role & role::LOG_ONLY == 0 {

@@ -71,6 +71,33 @@ async fn a_drain_names_what_it_cuts_off_and_closes_also_if_dropped() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn work_that_something_else_cuts_off_is_not_reported_as_finished() {
+    let (t, root) = setup();
+    root.fork_graceful("deaf", ms(5), |_, _| park());
+    assert_eq!(root.drain_within(ms(100)).await.unwrap_err().stragglers()[0].path(), "root/deaf");
+
+    let root = Scope::root("root");
+    root.fork("slow", |_| park());
+    let (joined, long, short) =
+        tokio::join!(root.join_all(), root.drain_within(ms(100)), root.drain_within(ms(5)));
+    assert!(long.is_err() && short.is_err());
+    t.result("joined", joined);
+    t.expect("joined=[Int]@10");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_graceful_fiber_can_await_calls_on_its_closing_owner() {
+    let (t, root) = setup();
+    let (owner, flush) = (root.clone(), t.after(5, "flushed"));
+    root.fork_graceful("writer", ms(100), async move |_, stop| {
+        stop.cancelled().await;
+        Ok(owner.timeout(ms(50), |_| flush).await?)
+    });
+    t.result("close", root.close().await);
+    t.expect("flushed@5 → close=Ok()@5");
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_graceful_fiber_is_told_first_and_dropped_only_after_its_grace() {
     let t = Trace::new();
     for (needs, ending, expected) in [
