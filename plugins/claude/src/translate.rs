@@ -308,7 +308,7 @@ impl Translator<'_> {
         // The CLI words an API error as a reply of this model.
         if reply["id"] != self.last_reply && reply["model"] != "<synthetic>" {
             self.last_reply = reply["id"].clone();
-            self.link.count_past_model_call()?;
+            self.link.count_model_call()?;
         }
         Ok(())
     }

@@ -88,7 +88,7 @@ impl Turn<'_> {
     }
 
     async fn ask_for_summary(&self, message: Message) -> Result<String, Stop> {
-        self.link.count_model_call()?;
+        self.link.count_model_call_or_fail()?;
         let ask = async |scope| {
             let request = ModelRequest::new(self.link.session(), &scope)
                 .with_system(SYSTEM)

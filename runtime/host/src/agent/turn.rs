@@ -131,7 +131,7 @@ impl Turn<'_> {
     }
 
     async fn ask(&mut self, preamble: &Preamble, fixed: usize) -> Result<ModelReply, Stop> {
-        self.link.count_model_call()?;
+        self.link.count_model_call_or_fail()?;
         let ask = async |scope| self.call_model(&scope, preamble).await;
         let reply = self.scope.scoped("model", ask).await.map_err(Stop::Model)?;
         self.gauge.accepted(fixed + self.history.bytes(), reply.usage.input_tokens);

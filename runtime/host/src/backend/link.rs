@@ -129,16 +129,17 @@ impl Link {
 
     /// Counts a model call against [`max_turns`](crate::SessionOptions::max_turns), or refuses it.
     ///
-    /// Ask before each call. A refusal ends a running query as `ended`. End the turn and return the error from
+    /// Ask before each call. A refusal ends a running query as `ended`, and its result keeps the
+    /// answer that was held. End the turn and return the error from
     /// [`Backend::run`](crate::Backend::run).
     pub fn count_model_call(&self) -> Result<(), Error> {
-        self.session.core().count_model_call(State::fail_query)
+        self.session.core().count_model_call(State::end_query)
     }
 
-    /// Like [`count_model_call`](Self::count_model_call), for an outside program whose calls are
-    /// seen only once they are made. After a refusal, the result keeps the answer that was held.
-    pub fn count_past_model_call(&self) -> Result<(), Error> {
-        self.session.core().count_model_call(State::end_query)
+    /// Like [`count_model_call`](Self::count_model_call), but a refusal takes the place of the held
+    /// answer, as a model's error does.
+    pub fn count_model_call_or_fail(&self) -> Result<(), Error> {
+        self.session.core().count_model_call(State::fail_query)
     }
 
     /// The turn has ended. Store its messages first.
