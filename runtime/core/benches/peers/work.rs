@@ -57,7 +57,7 @@ pub(crate) fn assert_all_served(replies: usize) {
 }
 
 pub(crate) fn assert_all_summed(sum: usize) {
-    assert_eq!(sum, (0..ITEMS).sum());
+    assert_eq!(sum, (0..ITEMS).sum::<usize>());
 }
 
 pub(crate) async fn at_once(value: usize) -> anyhow::Result<usize> {
