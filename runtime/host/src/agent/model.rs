@@ -12,7 +12,8 @@ pub trait Model: Send + Sync + 'static {
     /// Makes one model call. An interrupt drops the future.
     ///
     /// An error ends the turn with an error terminal, so retry what is worth retrying here.
-    /// A reply that was cut short must be an error. The agent can recover from a [`ModelError`].
+    /// A reply that was cut short must be an error. The agent can recover from a
+    /// [`ModelError`](crate::ModelError).
     async fn respond(&self, request: &ModelRequest<'_>) -> anyhow::Result<ModelReply>;
 
     /// How many tokens its context holds, if that is known. The agent compacts before it is full.
