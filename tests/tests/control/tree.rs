@@ -31,7 +31,7 @@ async fn it_shows_plugins_sessions_jobs_processes_and_what_holds_the_query() {
         assert!(shown.contains(part), "no {part:?} in:\n{shown}");
     }
     assert!(!shown.contains('\x1b') && !shown.contains(".rs:"), "{shown}");
-    until_shown(&sandbox, &["tree", "--all"], "observer.rs:").await;
+    until_shown(&sandbox, &["tree", "--all"], "observer/mod.rs:").await;
 
     sandbox.write("gate", "");
     run.finish().await.expect_code(0);
