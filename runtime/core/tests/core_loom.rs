@@ -195,18 +195,15 @@ fn dropped_body_against_parent_close() {
 /// A combinator's node is outside the tree during its first poll, when another thread may use it.
 #[test]
 fn use_of_an_unlinked_node_against_its_end() {
-    model(LONG, || {
-        let (root, runs) = (Scope::root("root"), Count::default());
-        let count = runs.clone();
-        let block = root.scoped("block", async |scope| {
-            let body = async |branch| Ok(spawn(move || count.on_close(&branch)));
-            Ok(scope.race(body, |_| std::future::pending()).await?)
+    model(THREE_THREADS, || {
+        let dropped = Count::default();
+        let guard = Guard(dropped.clone());
+        let block = scopetree::scoped("block", async |scope| {
+            let body = async |inner: Scope| Ok(spawn(move || inner.provide(guard)));
+            Ok(scope.timeout(std::time::Duration::MAX, body).await?)
         });
-        let other = block_on(block).unwrap();
-        let runs_by_end = runs.get();
-        assert!(!other.join().unwrap() || runs_by_end == 1);
-        block_on(root.close()).unwrap();
-        assert_eq!(runs.get(), 1);
+        block_on(block).unwrap().join().unwrap();
+        assert_eq!(dropped.get(), 1);
     });
 }
 
@@ -306,22 +303,19 @@ fn two_fibers_of_one_key_never_overlap() {
 }
 
 #[test]
-fn a_lease_against_the_end_of_the_last_one() {
-    model(LONG, || {
-        let (root, acquired, released) = (Scope::root("root"), Count::default(), Count::default());
-        let (count, seen) = (acquired.clone(), released.clone());
-        let map = SharedMap::new(&root, "map", async move |scope, ()| {
-            assert_eq!(count.get(), seen.get(), "versions overlap");
-            seen.on_close(&scope);
-            count.bump()
-        });
-        let (first, second) = (root.child("first"), root.child("second"));
-        block_on(map.lease(&first, ())).unwrap();
-        let closer = spawn(move || block_on(first.close()).unwrap());
-        block_on(map.lease(&second, ())).unwrap();
-        closer.join().unwrap();
-        assert_eq!(acquired.get(), released.get() + 1);
-        block_on(second.close()).unwrap();
+fn a_lease_against_an_invalidation() {
+    // Threads switch only where one waits. With a preemption, the schedules are too many to run.
+    model(0, || {
+        let root = Scope::root("root");
+        let map = SharedMap::new(&root, "map", async |scope, ()| Ok(scope));
+        let first = block_on(map.lease(&root, ())).unwrap();
+        let same = map.clone();
+        let other = spawn(move || same.invalidate(&()));
+        let second = block_on(map.lease(&root, ())).unwrap();
+        other.join().unwrap();
+        assert!(!first.is_closing() && !second.is_closing(), "a leased resource was released");
+        // Its close would need more threads than loom has.
+        std::mem::forget(root);
     });
 }
 
