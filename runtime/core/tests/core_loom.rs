@@ -161,7 +161,7 @@ fn child_close_against_parent_close() {
 #[test]
 fn dropped_handle_against_completion_and_close() {
     for (options, fails) in [(ScopeOptions::new(), false), (ScopeOptions::new().parallel(), true)] {
-        model(THREE_THREADS, move || {
+        model(LONG, move || {
             let (root, ran) = (Scope::root_with("root", options), Count::default());
             let count = ran.clone();
             let body =
