@@ -24,6 +24,7 @@ mod options;
 mod prune;
 mod read;
 mod store;
+mod values;
 mod write;
 mod writer;
 

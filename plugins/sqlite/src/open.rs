@@ -13,7 +13,7 @@ use crate::error::is_damage;
 use crate::{Durability, OpenError, SqliteOptions, int};
 
 /// Step `n` takes format `n` to `n + 1`. A released step never changes.
-const MIGRATIONS: &[&str] = &[include_str!("schema/1.sql")];
+const MIGRATIONS: &[&str] = &[include_str!("schema/1.sql"), include_str!("schema/2.sql")];
 pub(crate) const FORMAT: i64 = MIGRATIONS.len() as i64;
 const APPLICATION_ID: i64 = u32::from_be_bytes(*b"scop") as i64;
 

@@ -83,7 +83,10 @@ impl Pruning {
                AND (used_ms < ?1 OR id NOT IN (
                    SELECT root FROM jobs INDEXED BY jobs_pending
                    CROSS JOIN sessions s ON s.id = session
-                   WHERE phase <> 'heard' AND keeps_session AND (phase = 'running' OR s.id = root)))
+                   WHERE phase <> 'heard' AND keeps_session AND (phase = 'running' OR s.id = root)
+                   UNION ALL
+                   SELECT session FROM named_values INDEXED BY values_keeping_sessions
+                   WHERE keeps_session))
              ORDER BY used_ms",
             [self.retention.abandoned.map_or(0, |age| self.before(age))],
             |row| Ok(<(String, i64)>::try_from(row)?),
@@ -98,6 +101,7 @@ impl Pruning {
                     format!("{CHAIN} DELETE FROM messages WHERE seq IN (SELECT seq FROM chain)");
                 run(db, &messages, (&id, 0))?;
                 run(db, "DELETE FROM conversations WHERE session = ?1", [&id])?;
+                run(db, "DELETE FROM named_values WHERE session = ?1", [&id])?;
                 delete_jobs(db, &format!("seq IN ({JOBS_OF_SESSION})"), [&id], files)?;
             }
         }

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context, bail};
-use rusqlite::{Connection, Params, Row};
+use rusqlite::{Connection, Params, Row, params};
 use scopetree_host::store::{JobFilter, JobQuery, JobRecord, SessionQuery, SessionRecord};
 use scopetree_host::{HostId, JobId, Message, SessionId, Wake};
 use serde::de::DeserializeOwned;
@@ -20,7 +20,7 @@ pub(crate) fn rows<T>(
     db.prepare_cached(sql)?.query_and_then(values, convert)?.collect()
 }
 
-fn decode<T: DeserializeOwned>(row: &Row<'_>, column: usize) -> anyhow::Result<T> {
+pub(crate) fn decode<T: DeserializeOwned>(row: &Row<'_>, column: usize) -> anyhow::Result<T> {
     let text = row.get_ref(column)?.as_str().context("a stored record is missing")?;
     json::parse(text).context("a stored record is damaged")
 }
@@ -56,19 +56,35 @@ pub(crate) fn sessions(
     hosts: &Hosts,
     query: &SessionQuery,
 ) -> anyhow::Result<Vec<SessionRecord>> {
-    let sql = "SELECT id FROM sessions s INDEXED BY sessions_by_use
-        WHERE id = root
-          AND (?1 IS NULL OR record ->> 'cwd' = ?1)
-          AND (NOT ?2 OR (backend_state = 'null'
-              AND NOT EXISTS (SELECT 1 FROM conversations WHERE session = s.id)))
-          AND (NOT ?3 OR EXISTS (SELECT 1 FROM jobs INDEXED BY jobs_pending
-              WHERE phase <> 'heard' AND phase IN ('running', 'unread') AND session = s.id))
-        ORDER BY used_ms DESC, id DESC LIMIT ?4";
-    let cwd = query.cwd.as_deref().map(Path::to_string_lossy);
-    let values =
-        (cwd, query.without_conversation, query.with_pending_jobs, query.newest.map_or(-1, int));
-    let ids = rows(db, sql, values, |row| Ok(SessionId::from(row.get::<_, String>(0)?)))?;
+    let (after_ms, after_id) = query.after.clone().unzip();
+    let values = params![
+        query.cwd.as_deref().map(Path::to_string_lossy),
+        after_ms.map_or(i64::MAX, int),
+        after_id.as_deref().unwrap_or_default(),
+        query.without_conversation,
+        query.with_conversation,
+        query.with_pending_jobs,
+        query.newest.map_or(-1, int),
+    ];
+    let id = |row: &Row<'_>| Ok(SessionId::from(row.get::<_, String>(0)?));
+    let ids = rows(db, &select_sessions(query), values, id)?;
     ids.iter().filter_map(|id| session(db, hosts, id).transpose()).collect()
+}
+
+fn select_sessions(query: &SessionQuery) -> String {
+    let source = match query.cwd {
+        Some(_) => "sessions_by_cwd WHERE record ->> 'cwd' = ?1 AND",
+        None => "sessions_by_use WHERE",
+    };
+    let has_conversation =
+        "(backend_state <> 'null' OR EXISTS (SELECT 1 FROM conversations WHERE session = s.id))";
+    format!(
+        "SELECT id FROM sessions s INDEXED BY {source} id = root AND (used_ms, id) < (?2, ?3)
+           AND NOT (?4 AND {has_conversation}) AND (NOT ?5 OR {has_conversation})
+           AND (NOT ?6 OR EXISTS (SELECT 1 FROM jobs INDEXED BY jobs_pending
+               WHERE phase <> 'heard' AND phase IN ('running', 'unread') AND session = s.id))
+         ORDER BY used_ms DESC, id DESC LIMIT ?7"
+    )
 }
 
 /// The messages of session `?1` from number `?2` on.
@@ -139,4 +155,35 @@ pub(crate) fn due_wakes(db: &Connection, cwd: &Path, by_ms: u64) -> anyhow::Resu
     let sql = "SELECT record FROM wakes INDEXED BY wakes_by_cwd
                WHERE cwd = ?1 AND due_ms <= ?2 ORDER BY due_ms";
     rows(db, sql, (cwd.to_str(), int(by_ms)), |row| decode(row, 0))
+}
+
+#[cfg(test)]
+mod tests {
+    use rusqlite::StatementStatus::VmStep;
+
+    use super::*;
+    use crate::SqliteOptions;
+
+    /// The instructions that SQLite runs for `query`. Only the oldest sessions are in `/rare`.
+    fn cost(stored: u32, query: &SessionQuery) -> i32 {
+        let dir = tempfile::tempdir().unwrap();
+        let (db, _) = crate::open::open(&dir.path().join("db"), &SqliteOptions::new()).unwrap();
+        let fill = "WITH RECURSIVE up (n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM up WHERE n < ?1)
+            INSERT INTO sessions SELECT 's' || n, 's' || n, NULL, n, json_object('id', 's' || n,
+                'cwd', iif(n < 50, '/rare', '/common'), 'used_ms', n, 'messages', 0,
+                'backend_state', NULL), '1' FROM up";
+        db.execute(fill, [stored]).unwrap();
+        assert_eq!(sessions(&db, &Hosts::new(dir.path().into()), query).unwrap().len(), 20);
+        db.prepare_cached(&select_sessions(query)).unwrap().get_status(VmStep)
+    }
+
+    #[test]
+    fn listing_the_newest_sessions_costs_the_same_however_many_are_stored() {
+        let newest = SessionQuery::new().with_conversation().newest(20);
+        for query in [newest.clone().cwd("/rare"), newest.clone().after(99, &"s99".into()), newest]
+        {
+            let (few, many) = (cost(1000, &query), cost(10_000, &query));
+            assert!(few > 0 && few == many, "{few} and {many} for {query:?}");
+        }
+    }
 }

@@ -4,7 +4,8 @@ use std::sync::Arc;
 use anyhow::Context;
 use rusqlite::Connection;
 use scopetree_host::store::{
-    Claim, JobQuery, JobRecord, Retention, SessionQuery, SessionRecord, Store, Write,
+    Claim, JobQuery, JobRecord, Retention, SessionQuery, SessionRecord, Store, ValueQuery,
+    ValueRecord, Write,
 };
 use scopetree_host::util::create_private_dir;
 use scopetree_host::{HostId, JobId, Message, SessionId, Wake, async_trait};
@@ -14,7 +15,7 @@ use tokio::task::spawn_blocking;
 use crate::liveness::Hosts;
 use crate::prune::Pruning;
 use crate::writer::Writer;
-use crate::{OpenError, SqliteOptions, open, read, write};
+use crate::{OpenError, SqliteOptions, open, read, values, write};
 
 /// A store in the file `store.db` of a directory. Clones share their connections.
 ///
@@ -147,6 +148,15 @@ impl Store for SqliteStore {
     async fn due_wakes(&self, cwd: &Path, by_ms: u64) -> anyhow::Result<Vec<Wake>> {
         let cwd = cwd.to_owned();
         self.read(move |db| read::due_wakes(db, &cwd, by_ms)).await
+    }
+
+    fn keeps_values(&self) -> bool {
+        true
+    }
+
+    async fn values(&self, query: &ValueQuery) -> anyhow::Result<Vec<ValueRecord>> {
+        let query = query.clone();
+        self.read(move |db| values::select(db, &query)).await
     }
 
     async fn prune(&self, retention: &Retention, now_ms: u64) -> anyhow::Result<Vec<JobId>> {

@@ -10,7 +10,7 @@ use scopetree_host::{HostId, Message, SessionId};
 use serde_json::to_string as json;
 
 use crate::liveness::Hosts;
-use crate::{int, read};
+use crate::{int, read, values};
 
 pub(crate) fn run(db: &Connection, sql: &str, values: impl Params) -> anyhow::Result<usize> {
     Ok(db.prepare_cached(sql)?.execute(values)?)
@@ -62,6 +62,8 @@ pub(crate) fn apply(db: &Connection, write: &Write) -> anyhow::Result<()> {
             ],
         ),
         Write::RemoveWake(wake) => run(db, "DELETE FROM wakes WHERE id = ?1", [wake.as_str()]),
+        Write::PutValue(record) => values::put(db, record),
+        Write::RemoveValue(key) => values::remove(db, key),
         _ => bail!("this version of scopetree-sqlite does not know a write that the host made"),
     }?;
     Ok(())

@@ -4,6 +4,7 @@ mod files;
 mod images;
 mod lane;
 mod store_calls;
+mod values;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -23,6 +24,7 @@ use crate::store::Store;
 pub(crate) struct Env {
     pub(crate) id: HostId,
     pub(crate) store: Arc<dyn Store>,
+    pub(crate) keeps_values: bool,
     pub(crate) files: JobFiles,
     pub(crate) clock: Clock,
     pub(crate) blocking: Blocking,

@@ -13,7 +13,9 @@ use scopetree::{CloseError, RootScope, Scope, ScopeOptions};
 
 use self::retention::prune;
 pub use self::snapshot::{Blocker, HostSnapshot, LocationSnapshot, SessionSnapshot};
-use crate::base::{Blocking, Clock, Deadlines, Error, ErrorCode, HostId, Limits, SessionId};
+use crate::base::{
+    Blocking, Clock, Deadlines, Error, ErrorCode, HostId, Limits, SessionId, contain,
+};
 use crate::env::{Env, JobFiles};
 use crate::location::{Location, Locations};
 use crate::store::{MemoryStore, Retention, Store};
@@ -211,6 +213,7 @@ impl HostBuilder {
         let store_scope = services.child("store");
         let env = Arc::new(Env {
             id: HostId::random(),
+            keeps_values: contain("the store", || store.keeps_values()).unwrap_or(false),
             store,
             files: JobFiles::new(state_dir.as_deref()),
             clock,

@@ -145,7 +145,7 @@ impl Session {
     }
 
     /// Adds the session to the store, unless that has it.
-    pub(super) async fn store_once(&self) -> Result<(), Error> {
+    pub(crate) async fn store_once(&self) -> Result<(), Error> {
         if self.0.claimed.load(Ordering::SeqCst) {
             return Ok(());
         }

@@ -6,7 +6,8 @@ use async_trait::async_trait;
 use parking_lot::Mutex;
 
 use super::{
-    Claim, JobFilter, JobQuery, JobRecord, Retention, SessionQuery, SessionRecord, Store, Write,
+    Claim, JobFilter, JobQuery, JobRecord, Retention, SessionQuery, SessionRecord, Store, ValueKey,
+    ValueQuery, ValueRecord, Write,
 };
 use crate::base::{HostId, JobId, SessionId, WakeId, millis};
 use crate::data::{Message, Wake};
@@ -31,6 +32,7 @@ struct Tables {
     job_keys: HashMap<JobId, u64>,
     next_key: u64,
     wakes: BTreeMap<WakeId, Wake>,
+    values: BTreeMap<ValueKey, ValueRecord>,
 }
 
 #[derive(Debug)]
@@ -78,6 +80,12 @@ impl Tables {
             }
             Write::PutWake(wake) => drop(self.wakes.insert(wake.id.clone(), wake)),
             Write::RemoveWake(id) => drop(self.wakes.remove(&id)),
+            Write::PutValue(record) => {
+                if record.key.session.as_ref().is_none_or(|id| self.sessions.contains_key(id)) {
+                    self.values.insert(record.key.clone(), record);
+                }
+            }
+            Write::RemoveValue(key) => drop(self.values.remove(&key)),
         }
         Some(())
     }
@@ -120,6 +128,9 @@ impl Tables {
         let with_results: HashSet<_> = (self.jobs.values().filter(|job| job.keeps_session()))
             .filter(|job| !job.is_unread() || *self.root_of(&job.session) == job.session)
             .map(|job| self.root_of(&job.session))
+            .chain(
+                self.values.values().filter(|it| it.keeps_session).flat_map(|it| &it.key.session),
+            )
             .collect();
         let mut closed: Vec<_> = records()
             .filter(|s| s.parent.is_none() && !in_use.contains(&s.id))
@@ -159,6 +170,7 @@ impl Tables {
             self.remove_job(id);
         }
         self.sessions.retain(|id, _| !sessions.contains(id));
+        self.values.retain(|key, _| key.session.as_ref().is_none_or(|id| !sessions.contains(id)));
 
         let mut keepers: Vec<_> =
             self.jobs.values_mut().rev().filter(|j| j.file_bytes > 0).collect();
@@ -221,6 +233,11 @@ impl Store for MemoryStore {
                 record.parent.is_none()
                     && query.cwd.as_ref().is_none_or(|cwd| *cwd == record.cwd)
                     && !(query.without_conversation && has_conversation)
+                    && (!query.with_conversation || has_conversation)
+                    && query
+                        .after
+                        .as_ref()
+                        .is_none_or(|(ms, id)| (record.used_ms, &record.id) < (*ms, id))
                     && (!query.with_pending_jobs || job_keys.iter().any(is_pending))
             });
         let mut found: Vec<_> = matching.filter_map(|s| tables.session(&s.record.id)).collect();
@@ -265,6 +282,28 @@ impl Store for MemoryStore {
 
     async fn due_wakes(&self, cwd: &Path, by_ms: u64) -> anyhow::Result<Vec<Wake>> {
         Ok(self.0.lock().wakes(|wake| wake.cwd == cwd && wake.due_ms <= by_ms))
+    }
+
+    fn keeps_values(&self) -> bool {
+        true
+    }
+
+    async fn values(&self, query: &ValueQuery) -> anyhow::Result<Vec<ValueRecord>> {
+        let values = &self.0.lock().values;
+        Ok(match query {
+            ValueQuery::Exact(key) => values.get(key).into_iter().cloned().collect(),
+            ValueQuery::Prefix(start) => (values.range(start..).map(|(_, record)| record))
+                .take_while(|ValueRecord { key, .. }| {
+                    (&key.namespace, &key.session) == (&start.namespace, &start.session)
+                        && key.name.starts_with(&start.name)
+                })
+                .cloned()
+                .collect(),
+            ValueQuery::InEverySession(like) => (values.values())
+                .filter(|it| it.key.namespace == like.namespace && it.key.name == like.name)
+                .cloned()
+                .collect(),
+        })
     }
 
     async fn prune(&self, retention: &Retention, now_ms: u64) -> anyhow::Result<Vec<JobId>> {

@@ -1,4 +1,4 @@
-//! Where sessions, conversations, jobs and wakes are kept.
+//! Where sessions, conversations, jobs, wakes and values are kept.
 //!
 //! A notice has no record of its own: it is a [`JobRecord`] that has ended and is not yet
 //! acknowledged. So an ending cannot be stored without its notice, or announced twice.
@@ -6,6 +6,7 @@
 mod memory;
 mod record;
 mod session_query;
+mod value;
 
 use std::path::Path;
 
@@ -15,6 +16,7 @@ pub use self::memory::MemoryStore;
 pub(crate) use self::record::SUBAGENT_RUNNER;
 pub use self::record::{Claim, JobFilter, JobQuery, JobRecord, Retention, SessionRecord, Write};
 pub use self::session_query::SessionQuery;
+pub use self::value::{ValueKey, ValueQuery, ValueRecord};
 use crate::base::{Error, ErrorCode, HostId, JobId, SessionId};
 use crate::data::{Message, Wake};
 
@@ -66,6 +68,19 @@ pub trait Store: Send + Sync + 'static {
 
     /// The wakes of all sessions in the location `cwd` that are due by `by_ms`, the earliest first.
     async fn due_wakes(&self, cwd: &Path, by_ms: u64) -> anyhow::Result<Vec<Wake>>;
+
+    /// Whether it handles [`Write::PutValue`], [`Write::RemoveValue`] and [`values`](Self::values).
+    ///
+    /// If not, which is the default, the host sends it none of them. It then refuses as
+    /// [`ErrorCode::Unsupported`] whatever needs them, such as named agents, budgets and a suspend.
+    fn keeps_values(&self) -> bool {
+        false
+    }
+
+    /// The values that match, in the order of their keys.
+    async fn values(&self, _query: &ValueQuery) -> anyhow::Result<Vec<ValueRecord>> {
+        Err(Error::new(ErrorCode::Unsupported, "this store keeps no values").into())
+    }
 
     /// Drops what `retention` no longer keeps. Returns the jobs whose files should be deleted;
     /// a later call may name one again.

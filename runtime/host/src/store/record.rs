@@ -4,6 +4,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::{ValueKey, ValueRecord};
 use crate::base::{HostId, JobId, SessionId, WakeId};
 use crate::data::{JobState, JobStatus, Message, Wake};
 
@@ -130,6 +131,10 @@ pub enum Write {
     PutWake(Wake),
     /// Removes a wake.
     RemoveWake(WakeId),
+    /// Adds or replaces a value, unless it names a session that is not stored.
+    PutValue(ValueRecord),
+    /// Removes a value.
+    RemoveValue(ValueKey),
 }
 
 /// The answer to [`claim`](super::Store::claim).
@@ -192,8 +197,9 @@ pub enum JobFilter {
 /// How much history a store keeps. The oldest goes first.
 ///
 /// A job that is running or unread goes only with its session. A session stays while it is open,
-/// has a wake, or has a job that [keeps it](JobRecord::keeps_session). Subagents' sessions stay and
-/// go with their top-level session, and their unread results do not keep it: nobody can read them.
+/// has a wake, or has a [job](JobRecord::keeps_session) or a [value](ValueRecord::keeps_session)
+/// that keeps it. Subagents' sessions stay and go with their top-level session, and neither their
+/// values nor their unread results keep it: nobody can read them.
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
 #[must_use]
@@ -207,7 +213,7 @@ pub struct Retention {
     /// The files of ended jobs. Those of unread jobs go last, and their records stay.
     /// Default: 2 GiB.
     pub file_bytes: u64,
-    /// The age at which a closed session without a wake goes although its jobs would keep it.
+    /// The age at which a closed session without a wake goes although something would keep it.
     /// Setting this gives up unread results. Default: never.
     pub abandoned: Option<Duration>,
 }

@@ -1,5 +1,7 @@
 use std::path::PathBuf;
 
+use crate::base::SessionId;
+
 /// Selects stored top-level sessions. By default it selects them all.
 #[derive(Debug, Clone, Default, PartialEq)]
 #[non_exhaustive]
@@ -9,8 +11,12 @@ pub struct SessionQuery {
     pub cwd: Option<PathBuf>,
     /// Only those with no message and no backend state, whose agent lives elsewhere.
     pub without_conversation: bool,
+    /// Only those with a message or a backend state.
+    pub with_conversation: bool,
     /// Only those with a job that is running or unread.
     pub with_pending_jobs: bool,
+    /// Only those that are listed after the one with this `used_ms` and id: the next page.
+    pub after: Option<(u64, SessionId)>,
     /// Only so many, of the most recently used.
     pub newest: Option<usize>,
 }
@@ -29,6 +35,16 @@ impl SessionQuery {
     /// Sets [`without_conversation`](#structfield.without_conversation).
     pub fn without_conversation(self) -> Self {
         Self { without_conversation: true, ..self }
+    }
+
+    /// Sets [`with_conversation`](#structfield.with_conversation).
+    pub fn with_conversation(self) -> Self {
+        Self { with_conversation: true, ..self }
+    }
+
+    /// Sets [`after`](#structfield.after).
+    pub fn after(self, used_ms: u64, session: &SessionId) -> Self {
+        Self { after: Some((used_ms, session.clone())), ..self }
     }
 
     /// Sets [`with_pending_jobs`](#structfield.with_pending_jobs).

@@ -2,6 +2,7 @@
 
 mod records;
 mod retention;
+mod values;
 
 use std::panic::AssertUnwindSafe;
 
@@ -57,6 +58,8 @@ pub async fn store_conformance<S: Store, F: Future<Output = S>>(mut open: impl F
         retention::a_dead_hosts_session_ages_from_its_death,
         retention::abandoned_sessions_go_only_on_request,
         retention::files_of_unread_jobs_go_last,
+        values::values_are_selected_in_order,
+        values::values_go_with_their_session_or_keep_it,
     ];
     assert!(failed.is_empty(), "the store failed these checks:\n{}", failed.join("\n"));
 }

@@ -206,6 +206,9 @@ pub(super) async fn sessions_are_selected_newest_first_if_at_all(store: &dyn Sto
         (SessionQuery::new().newest(2), "elsewhere heard"),
         (here.clone(), "heard backend talked running unread"),
         (here.clone().without_conversation(), "heard running unread"),
+        (here.clone().with_conversation(), "backend talked"),
+        (here.clone().after(4, &"backend".into()).newest(2), "talked running"),
+        (SessionQuery::new().after(2, &"zebra".into()), "running unread"),
         (here.with_pending_jobs(), "running unread"),
     ] {
         let found = store.sessions(&query).await?;
