@@ -10,11 +10,10 @@ use clap::{ArgGroup, Args};
 use scopetree_claude::ClaudeCode;
 use scopetree_host::{Agent, Backend, parse_duration};
 use scopetree_llm::LlmBuilder;
-use scopetree_tools::Permissions;
 
 use crate::app::App;
 use crate::cli::at_least_one;
-use crate::config::{Config, Settings};
+use crate::config::{Config, PluginList, Settings};
 use crate::exit::Failure;
 use crate::script::{Script, ScriptModel};
 
@@ -46,6 +45,9 @@ pub(crate) struct BackendArgs {
     /// Claude Code's program
     #[arg(long, value_name = "PATH")]
     claude: Option<PathBuf>,
+    /// Offer --claude this host's tools too. Their jobs hold the answer
+    #[arg(long, requires = "claude", conflicts_with_all = ["script", "model"])]
+    share_tools: bool,
     /// Arguments for the --claude program
     #[arg(last = true, value_name = "CLAUDE_ARGS")]
     claude_args: Vec<OsString>,
@@ -83,7 +85,7 @@ impl BackendArgs {
             return Ok(Choice::Script(Script::load(path).await?));
         }
         let backend = match (&self.claude, &self.model, &config.settings.model) {
-            (Some(program), ..) => self.claude(program, &config.plugins.permissions),
+            (Some(program), ..) => self.claude(program, &config.plugins),
             (_, Some(model), _) => self.agent(models.builder(model, None), None)?,
             (_, _, Some(model)) => {
                 let llm = models.builder(model, base_url.as_deref());
@@ -98,12 +100,16 @@ impl BackendArgs {
     }
 
     /// In its bare mode Claude Code calls no hooks, so it is told the denied tools itself.
-    fn claude(&self, program: &Path, permissions: &Permissions) -> Arc<dyn Backend> {
+    fn claude(&self, program: &Path, plugins: &PluginList) -> Arc<dyn Backend> {
+        let permissions = &plugins.permissions;
         let mut claude = ClaudeCode::new(program).args(&self.claude_args);
         if permissions.denied_names().next().is_some() {
             claude = claude.disallowed_tools(permissions.denied_names());
         }
-        if !permissions.denies_by_prefix() {
+        if self.share_tools {
+            claude = claude.share_tools();
+        }
+        if !permissions.denies_by_prefix() && !plugins.has_other_guards() {
             claude = claude.allow_bare_mode();
         }
         Arc::new(claude)

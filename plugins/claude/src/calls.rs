@@ -25,6 +25,8 @@ pub(crate) enum Passage {
     Unchecked,
     PastHooks,
     Approved,
+    /// It is of one of the host's tools, so the host takes it past the hooks when it runs.
+    Shared,
 }
 
 impl Calls {
@@ -34,7 +36,7 @@ impl Calls {
         let (left, reporter) = (calls.clone(), link.clone());
         link.scope().defer(async move |_| {
             let left = std::mem::take(&mut *left.0.lock());
-            for Open { call, .. } in left {
+            for Open { call, .. } in left.into_iter().filter(|it| it.passage != Passage::Shared) {
                 let error = Error::new(
                     ErrorCode::Cancelled,
                     "Claude Code ended with no result for this call",
@@ -64,16 +66,23 @@ impl Calls {
         }
     }
 
+    pub(crate) fn share(&self, id: &str) {
+        if let Some(open) = self.0.lock().iter_mut().find(|open| open.call.id == id) {
+            open.passage = Passage::Shared;
+        }
+    }
+
     /// With other arguments than those that passed, a call starts again.
     pub(crate) fn passage(&self, call: &ToolUse) -> Passage {
         let calls = self.0.lock();
         calls.iter().find(|open| open.call == *call).map_or(Passage::Unchecked, |open| open.passage)
     }
 
-    pub(crate) fn close(&self, id: &str) -> ToolUse {
+    pub(crate) fn close(&self, id: &str) -> (ToolUse, Passage) {
         let mut calls = self.0.lock();
         let open = calls.iter().position(|open| open.call.id == id).and_then(|at| calls.remove(at));
-        open.map_or_else(|| ToolUse::new("", Value::Null).with_id(id), |open| open.call)
+        let unknown = || (ToolUse::new("", Value::Null).with_id(id), Passage::Unchecked);
+        open.map_or_else(unknown, |open| (open.call, open.passage))
     }
 }
 

@@ -5,6 +5,11 @@
 //! answer until it is the last one. The CLI runs supervised, so nothing that it starts outlives
 //! its session.
 //!
+//! Tasks come from `background_tasks_changed` and the Stop hook, and wakes from that hook's
+//! `session_crons`, which gives only a prompt's first 1,000 characters. A missing or malformed list
+//! changes nothing. A query's usage is the CLI's running total less what earlier queries were
+//! charged; a total that falls, as after `/clear`, counts as a new start.
+//!
 //! ```no_run
 //! use scopetree_claude::ClaudeCode;
 //! use scopetree_host::{Host, SessionOptions};
@@ -20,6 +25,7 @@
 //! ```
 #![forbid(unsafe_code)]
 
+mod bare;
 mod calls;
 mod cli;
 mod cost;
@@ -27,7 +33,9 @@ mod input;
 mod lines;
 mod message;
 mod options;
+mod plugins;
 mod requests;
+mod shared;
 mod tasks;
 mod terminal;
 mod translate;

@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use anyhow::Context;
 use scopetree_host::{Backend, Link, async_trait};
 use scopetree_process::{Command, Stdin};
 use serde_json::{Map, Value, json};
@@ -27,6 +28,7 @@ pub struct ClaudeCode {
     resume: Option<String>,
     pub(crate) all_messages: bool,
     pub(crate) allows_bare_mode: bool,
+    pub(crate) shares_tools: bool,
     pub(crate) quiet_time: Duration,
     pub(crate) startup_limit: Duration,
     pub(crate) line_limit: usize,
@@ -46,6 +48,7 @@ impl ClaudeCode {
             resume: None,
             all_messages: false,
             allows_bare_mode: false,
+            shares_tools: false,
             quiet_time: Duration::from_secs(2),
             startup_limit: Duration::from_secs(60),
             line_limit: 64 << 20,
@@ -84,7 +87,7 @@ impl ClaudeCode {
         self.flag("--system-prompt", text.into())
     }
 
-    /// Adds to the CLI's system prompt.
+    /// Adds to the CLI's system prompt. The plugins' instructions follow it.
     pub fn append_system_prompt(self, text: impl Into<String>) -> Self {
         self.flag("--append-system-prompt", text.into())
     }
@@ -132,10 +135,22 @@ impl ClaudeCode {
         self
     }
 
-    /// Runs the CLI in its bare mode (`--bare`, `CLAUDE_CODE_SIMPLE`) although a plugin has a
-    /// `before_call` hook. Without this, such a run is refused: in bare mode the hooks see only
-    /// the calls that need approval. Pass what they deny to
+    /// Offers the CLI the host's tools too, as `mcp__scopetree__NAME`.
+    ///
+    /// Hooks and the approver see such a call once, under the tool's own name. Its jobs are the
+    /// session's: they hold a query, and their notices go to the main agent.
+    pub fn share_tools(mut self) -> Self {
+        self.shares_tools = true;
+        self
+    }
+
+    /// Lets the CLI's own rules allow calls unseen in its bare mode (`--bare`,
+    /// `CLAUDE_CODE_SIMPLE`), until a plugin next starts. Pass what the present hooks deny to
     /// [`disallowed_tools`](Self::disallowed_tools).
+    ///
+    /// In bare mode the CLI calls no hooks. By default, if a plugin has a `before_call` hook, the
+    /// CLI is made to ask about every call instead. A call that it would have allowed by a pattern,
+    /// such as `Bash(git log *)`, then needs the approver.
     pub fn allow_bare_mode(mut self) -> Self {
         self.allows_bare_mode = true;
         self
@@ -176,6 +191,18 @@ impl ClaudeCode {
             ["1", "true", "yes", "on"].iter().any(|on| value.eq_ignore_ascii_case(on))
         };
         has(&self.args, "--bare") || value.is_some_and(is_on)
+    }
+
+    /// What the command line adds to the system prompt.
+    pub(crate) async fn appended_prompt(&self, cwd: &Path) -> anyhow::Result<Option<String>> {
+        let args = self.arguments(None);
+        let Some(file) = value_of(&args, "--append-system-prompt-file") else {
+            return Ok(value_of(&args, "--append-system-prompt"));
+        };
+        let path = cwd.join(&file);
+        let read = tokio::task::spawn_blocking(|| std::fs::read(path)).await?;
+        let bytes = read.with_context(|| format!("cannot read {file}"))?;
+        Ok(Some(String::from_utf8_lossy(&bytes).into_owned()))
     }
 
     /// The command for a session that has got as far as the CLI's session `stored`, if any.
@@ -257,6 +284,15 @@ fn is_flag(arg: &OsString, name: &str) -> bool {
 
 fn has(args: &[OsString], name: &str) -> bool {
     args.iter().any(|arg| is_flag(arg, name))
+}
+
+/// The value that a flag was last given.
+fn value_of(args: &[OsString], name: &str) -> Option<String> {
+    let at = args.iter().rposition(|arg| is_flag(arg, name))?;
+    match args[at].to_str()?.split_once('=') {
+        Some((_, value)) => Some(value.to_owned()),
+        None => Some(args.get(at + 1)?.to_string_lossy().into_owned()),
+    }
 }
 
 /// The CLI refuses to resume a conversation while it is told to give a new one that id.

@@ -3,12 +3,14 @@
 use std::collections::HashMap;
 
 use scopetree::Fiber;
-use scopetree_host::{Error, Link, ToolUse};
+use scopetree_host::{Checked, Error, Link, ToolUse};
 use serde_json::{Value, json};
 
+use crate::bare::{OwnRules, Verdict};
 use crate::calls::{Calls, OPEN_CALLS, Passage};
 use crate::input::Input;
 use crate::message::text;
+use crate::shared::is_shared;
 
 /// A hook waits for an approver, who may be a person. JavaScript's timers reach 24 days.
 const HOOK_SECONDS: u32 = 20 * 24 * 60 * 60;
@@ -33,12 +35,16 @@ pub(crate) struct Questions {
     input: Input,
     calls: Calls,
     open: HashMap<String, Fiber<()>>,
+    /// Set once the CLI asks about every call.
+    pub(crate) own_rules: Option<OwnRules>,
+    /// The CLI's permission mode.
+    pub(crate) mode: String,
 }
 
 impl Questions {
     pub(crate) fn new(link: &Link, input: &Input, calls: &Calls) -> Self {
         let (link, input, calls) = (link.clone(), input.clone(), calls.clone());
-        Self { link, input, calls, open: HashMap::new() }
+        Self { link, input, calls, open: HashMap::new(), own_rules: None, mode: String::new() }
     }
 
     /// A `PreToolUse` hook, which comes before every call.
@@ -46,6 +52,9 @@ impl Questions {
         let (link, calls, call) =
             (self.link.clone(), self.calls.clone(), call_in(hook, "tool_input"));
         calls.open(&call);
+        if is_shared(hook) {
+            return self.input.answer(id, Ok(json!({})));
+        }
         self.answer_with(id, async move {
             let verdict = link.check_tool(call.clone()).await;
             // No decision is ever `allow`, which would skip the CLI's own permission rules.
@@ -66,18 +75,35 @@ impl Questions {
     pub(crate) fn approve(&mut self, id: &str, request: &Value) -> anyhow::Result<()> {
         let (link, calls, call) =
             (self.link.clone(), self.calls.clone(), call_in(request, "input"));
-        let reason = format!("the tool `{}` needs the user's permission", call.tool);
-        let needs_person = needs_person(request);
+        let need = match &self.own_rules {
+            Some(rules) => rules.verdict(request, &self.mode, link.session().cwd()),
+            None if needs_person(request) => Verdict::AskPerson,
+            None => Verdict::AskApprover,
+        };
+        let passage = if is_shared(request) { Passage::Shared } else { calls.passage(&call) };
+        let mut reason = format!("the tool `{}` needs the user's permission", call.tool);
+        if self.own_rules.is_some() {
+            reason += " (in bare mode with hooks, only rules for a whole tool allow a call)";
+        }
         self.answer_with(id, async move {
-            let verdict = match calls.passage(&call) {
-                passage if needs_person => ask_person(&link, &calls, call, passage).await,
-                Passage::Approved => Ok(call.input),
-                Passage::PastHooks => {
-                    link.ask_approver(call.clone(), reason).await.map(|()| call.input)
+            let passed = |checked: Checked| {
+                calls.passed(&call.id, &checked);
+                checked.input
+            };
+            let verdict = match (need, passage) {
+                (Verdict::AskPerson, _) => ask_person(&link, &calls, call.clone(), passage).await,
+                (Verdict::Run, Passage::Unchecked) => {
+                    link.check_tool(call.clone()).await.map(passed)
                 }
-                Passage::Unchecked => (link.approve_tool(call.clone(), reason).await)
-                    .inspect(|checked| calls.passed(&call.id, checked))
-                    .map(|checked| checked.input),
+                (Verdict::Run, _) | (_, Passage::Approved | Passage::Shared) => {
+                    Ok(call.input.clone())
+                }
+                (_, Passage::PastHooks) => {
+                    link.ask_approver(call.clone(), reason).await.map(|()| call.input.clone())
+                }
+                (_, Passage::Unchecked) => {
+                    link.approve_tool(call.clone(), reason).await.map(passed)
+                }
             };
             match verdict {
                 Ok(input) => json!({ "behavior": "allow", "updatedInput": input }),

@@ -13,13 +13,15 @@ use scopetree_host::{Event, Link, Message as Stored, SessionId, Terminal, ToolUs
 use serde_json::{Value, json};
 use tokio::sync::watch;
 
-use crate::calls::{Calls, result_of};
+use crate::calls::{Calls, Passage, result_of};
 use crate::cli::Cli;
 use crate::cost::Meter;
 use crate::input::Input;
 use crate::lines::{Line, Unreadable};
 use crate::message::{self, text};
-use crate::requests::{self, Questions};
+use crate::plugins::{Change, Plugins};
+use crate::requests::Questions;
+use crate::shared::SharedTools;
 use crate::tasks::Tasks;
 use crate::terminal::terminal_of;
 use crate::turns::{Controls, Phase, Turns};
@@ -32,10 +34,6 @@ const RESULT_AFTER_IDLE: Duration = Duration::from_secs(2);
 /// Runs one process of the CLI, until it ends or the host closes the link's scope.
 pub(crate) async fn serve(options: &ClaudeCode, link: Link) -> anyhow::Result<()> {
     let conversation = stored_conversation(&link).await?;
-    let mut is_bare = options.asks_for_bare_mode();
-    if is_bare {
-        check_bare_mode(options, &link).await?;
-    }
     let command = options.command(link.session().cwd(), conversation.as_deref())?;
     let calls = Calls::new(&link)?;
     let mut cli = Cli::start(link.scope(), command, options.line_limit).await?;
@@ -47,6 +45,7 @@ pub(crate) async fn serve(options: &ClaudeCode, link: Link) -> anyhow::Result<()
         options,
         input: cli.input.clone(),
         questions: Questions::new(&link, &cli.input, &calls),
+        shared: options.shares_tools.then(|| SharedTools::new(&link, &cli.input)),
         calls,
         turns,
         conversation,
@@ -60,24 +59,20 @@ pub(crate) async fn serve(options: &ClaudeCode, link: Link) -> anyhow::Result<()
         warnings: 0,
     };
 
-    // The CLI reads its input in order, so the prompt need not wait for this reply.
-    let mut initialized = cli.input.request(requests::initialize()).boxed().fuse();
-    let mut hooks = cli.input.request(json!({ "subtype": "get_hooks_listing" })).boxed().fuse();
+    let mut plugins = Plugins::introduce(options, &link, &cli.input).await?;
     let mut silence = tokio::time::sleep(options.startup_limit).boxed();
     let mut has_spoken = false;
     translator.begin_turn().await?;
     loop {
         tokio::select! {
             biased;
-            // Without its hooks the CLI would run tools that no guard has seen.
-            reply = &mut initialized => drop(reply?),
-            // An older CLI refuses the question.
-            Ok(listing) = &mut hooks, if !is_bare => {
-                is_bare = listing.get("bareMode").is_some_and(|mode| !mode.is_null() && mode != false);
-                if is_bare {
-                    check_bare_mode(options, &link).await?;
+            change = plugins.next() => match change? {
+                Change::Tools => translator.shared.iter().for_each(SharedTools::announce_change),
+                Change::AsksAboutEveryCall(rules) => {
+                    translator.questions.own_rules = Some(rules);
+                    translator.warn("in bare mode it calls no hooks, so it now asks about every call").await;
                 }
-            }
+            },
             () = &mut silence, if !has_spoken => bail!(
                 "the program sent no message within {:?}; is it Claude Code?{}",
                 options.startup_limit,
@@ -104,17 +99,6 @@ pub(crate) async fn serve(options: &ClaudeCode, link: Link) -> anyhow::Result<()
     }
 }
 
-/// In bare mode the CLI calls no hook, so a call that its own rules allow would pass every guard.
-async fn check_bare_mode(options: &ClaudeCode, link: &Link) -> anyhow::Result<()> {
-    if !options.allows_bare_mode && link.session().location().has_call_hooks().await {
-        bail!(
-            "Claude Code is in bare mode (--bare or CLAUDE_CODE_SIMPLE), in which it calls no \
-             hooks, so the rules that deny its tools would not hold"
-        );
-    }
-    Ok(())
-}
-
 async fn stored_conversation(link: &Link) -> anyhow::Result<Option<String>> {
     let state = link.saved_state().await?;
     let Some(claude) = state.get("claude_code") else { return Ok(None) };
@@ -127,6 +111,7 @@ struct Translator<'a> {
     options: &'a ClaudeCode,
     input: Input,
     questions: Questions,
+    shared: Option<SharedTools>,
     calls: Calls,
     turns: watch::Sender<Turns>,
     /// The CLI's own session id, as stored.
@@ -208,7 +193,11 @@ impl Translator<'_> {
         let raw = message.raw();
         match text(raw, "type") {
             "control_request" => self.request(text(raw, "request_id"), &raw["request"]).await?,
-            "control_cancel_request" => self.questions.withdraw(text(raw, "request_id")),
+            "control_cancel_request" => {
+                let id = text(raw, "request_id");
+                self.questions.withdraw(id);
+                self.shared.iter_mut().for_each(|shared| shared.withdraw(id));
+            }
             "control_response" => self.input.replied(&raw["response"]),
             "keep_alive" => {}
             _ => self.news(raw, message.kind()).await?,
@@ -220,6 +209,9 @@ impl Translator<'_> {
         if let Kind::Init { .. } = kind {
             self.idle = false;
             self.enter(Phase::Running);
+        }
+        if let Some(mode) = raw["permissionMode"].as_str() {
+            mode.clone_into(&mut self.questions.mode);
         }
         if self.options.all_messages || !has_other_form(&kind) {
             self.link.emit(Event::backend(self.link.session().id(), raw.clone())).await;
@@ -317,8 +309,11 @@ impl Translator<'_> {
         let speaker = self.speaker(&content);
         for block in content.blocks {
             let Block::ToolResult { id, content: output, is_error } = block else { continue };
-            let (call, result) = (self.calls.close(id), result_of(output, is_error));
-            self.link.report_tool(call.clone(), result.clone()).await;
+            let ((call, passage), result) = (self.calls.close(id), result_of(output, is_error));
+            self.shared.iter_mut().for_each(|shared| shared.shown(id, is_error));
+            if passage != Passage::Shared {
+                self.link.report_tool(call.clone(), result.clone()).await;
+            }
             if content.subagent.is_none() {
                 let stored = Stored::tool_result(&call, result.output.clone(), is_error);
                 self.link.record(stored).await?;
@@ -330,6 +325,11 @@ impl Translator<'_> {
 
     async fn request(&mut self, id: &str, request: &Value) -> anyhow::Result<()> {
         let hook = &request["input"];
+        if let Some(shared) = self.shared.as_mut().filter(|_| request["subtype"] == "mcp_message") {
+            let message = &request["message"];
+            self.calls.share(text(&message["params"]["_meta"], "claudecode/toolUseId"));
+            return shared.serve(id, message);
+        }
         match (text(request, "subtype"), text(hook, "hook_event_name")) {
             ("can_use_tool", _) => self.questions.approve(id, request),
             ("hook_callback", "PreToolUse") => {

@@ -170,11 +170,15 @@ async fn a_turn_that_something_stopped_is_no_success() {
 }
 
 #[tokio::test]
-async fn a_bare_mode_is_refused_where_a_hook_would_be_skipped() {
+async fn a_bare_mode_is_refused_where_the_cli_cannot_ask_about_every_call() {
     let listing = r#"{"subtype":"success","request_id":"req_2","response":{"bareMode":{}}}"#;
     let confesses = format!(r#"say '{{"type":"control_response","response":{listing}}}'"#);
     let sandbox = sandbox!();
-    let claude = |before: &str| stand_in(&sandbox, &format!("begin; {before}; finish done; stay"));
+    let refuses =
+        r#"say '{"type":"control_response","response":{"subtype":"error","request_id":"req_3"}}'"#;
+    let claude = |before: &str| {
+        stand_in(&sandbox, &format!("begin; {before}; {refuses}; finish done; stay"))
+    };
     let ask_guarded = async |claude: ClaudeCode| {
         let guard = Permissions::new().deny(["Bash"]).into();
         let (host, session) =

@@ -15,6 +15,13 @@ pub(crate) struct PluginList {
     pub(super) listed: Vec<Listed>,
 }
 
+impl PluginList {
+    /// Whether a guard other than `permissions` is listed.
+    pub(crate) fn has_other_guards(&self) -> bool {
+        self.listed.iter().skip(1).any(|listed| listed.plugin.is_guard())
+    }
+}
+
 pub(super) struct Listed {
     pub(super) plugin: PluginEntry,
     pub(super) revision: String,

@@ -88,6 +88,11 @@ impl PluginEntry {
     pub fn id(&self) -> &str {
         &self.id
     }
+
+    /// Whether it is a [guard](Plugin::is_guard).
+    pub fn is_guard(&self) -> bool {
+        self.guard
+    }
 }
 
 impl<P: Plugin> From<P> for PluginEntry {

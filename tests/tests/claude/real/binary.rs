@@ -4,7 +4,7 @@ use scopetree_tests::{Finished, Running, Signal};
 use serde_json::json;
 
 use super::api::{background_bash, bash, fail, say, subagent};
-use super::{Rig, UNTIL_GO, record};
+use super::{PIXEL, Rig, UNTIL_GO, record};
 
 const ALL: &[&str] = &["--allow", "all"];
 
@@ -135,18 +135,34 @@ async fn a_permission_request_after_the_first_result() {
 #[tokio::test]
 #[ignore = "needs the Claude Code CLI"]
 async fn a_denied_tool_does_not_run_in_bare_mode() {
-    for (rule, code) in [("Bash", 0), ("Ba*", 1)] {
+    for rule in ["Bash", "Ba*"] {
         let rig = Rig::new([("main", vec![bash("touch marker"), say("done")])]).await;
         rig.sandbox.write_config(format!("[[plugin]]\nid = 'permissions'\ndeny = ['{rule}']"));
         let own = ["--bare", "--allowedTools", "Bash", "--disallowedTools", "Edit"];
-        rig.run(ALL, &own).finish().await.expect_code(code);
+        rig.run(ALL, &own).finish().await.expect_code(0);
         assert!(!rig.sandbox.cwd().join("marker").exists());
-        if code == 0 {
-            let request = rig.api.request("main", 0).await;
-            let offers = |tool: &str| request.contains(&format!(r#""name":"{tool}""#));
-            assert_eq!(["Read", "Edit", "Bash"].map(offers), [true, false, false]);
-        }
+        let request = rig.api.request("main", 0).await;
+        let offers = |tool: &str| request.contains(&format!(r#""name":"{tool}""#));
+        assert_eq!(["Read", "Edit", "Bash"].map(offers), [true, false, rule == "Ba*"]);
     }
+}
+
+#[tokio::test]
+#[ignore = "needs the Claude Code CLI"]
+async fn a_denial_that_a_reload_adds_holds_in_bare_mode() {
+    let main = vec![bash("touch before"), bash("touch after").after("denied"), say("done")];
+    let rig = Rig::new([("main", main)]).await;
+    let mut run = rig.run(&[], &["--bare", "--allowedTools", "Bash"]);
+    rig.api.request("main", 1).await;
+    rig.sandbox.write_config("[[plugin]]\nid = 'permissions'\ndeny = ['Bash']");
+    run.until_event(|event| event["message"].to_string().contains("asks about every call")).await;
+    rig.api.open("denied");
+    run.finish().await.expect_code(0);
+    assert_eq!(
+        ["before", "after"].map(|file| rig.sandbox.cwd().join(file).exists()),
+        [true, false]
+    );
+    assert!(rig.api.request("main", 2).await.contains("the user has denied"));
 }
 
 #[tokio::test]
@@ -178,8 +194,7 @@ async fn a_turn_that_the_clis_own_hook_stops_is_an_error() {
 #[ignore = "needs the Claude Code CLI"]
 async fn an_attached_image_reaches_the_api() {
     let rig = Rig::new([("main", vec![say("seen")])]).await;
-    // One transparent pixel.
-    rig.sandbox.write("dot.gif", b"GIF89a\x01\0\x01\0\x80\0\0\0\0\0\xff\xff\xff!\xf9\x04\x01\0\0\0\0,\0\0\0\0\x01\0\x01\0\0\x02\x02D\x01\0;");
+    rig.sandbox.write("dot.gif", PIXEL);
     rig.run(&["--attach", "dot.gif"], &[]).finish().await.expect_code(0);
     assert!(rig.api.request("main", 0).await.contains(r#""media_type":"image/"#));
 }

@@ -77,6 +77,21 @@ async fn hooks_and_the_approver_see_each_call_once_during_a_hold() {
 
 #[tokio::test]
 #[ignore = "needs the Claude Code CLI"]
+async fn hooks_hold_in_bare_mode_and_what_they_allow_runs() {
+    let read = call("Read", json!({ "file_path": "note" }));
+    let rig = Rig::new([("main", vec![bash("touch banned"), bash("touch plain"), read])]).await;
+    rig.sandbox.write("note", "done-by-reading");
+    let claude = rig.claude().args(["--bare"]).allowed_tools(["Bash"]);
+    let options = SessionOptions::new().backend(claude);
+    let (host, session) = open_with(&rig.sandbox, options, vec![guard(&Log::default())]).await;
+    assert_eq!(ask(&session, "play:main").await.text, "heard reading");
+    close(&rig.sandbox, host).await;
+    let exists = |name| rig.sandbox.cwd().join(name).exists();
+    assert_eq!(["banned", "plain", "plain-rewritten"].map(exists), [false, false, true]);
+}
+
+#[tokio::test]
+#[ignore = "needs the Claude Code CLI"]
 async fn a_dropped_stream_stops_everything_and_the_session_goes_on() {
     let main = vec![subagent("a"), say("waiting"), say("carried on")];
     let rig = Rig::new([("main", main), ("a", vec![bash(UNTIL_GO)])]).await;

@@ -4,6 +4,7 @@ mod api;
 mod binary;
 mod library;
 mod record;
+mod shared;
 
 use std::ffi::OsString;
 
@@ -16,6 +17,9 @@ use crate::support::confined;
 
 /// A command that ends when the test writes the file `go`.
 const UNTIL_GO: &str = "echo >started; until [ -e go ]; do sleep 0.05; done";
+
+/// A GIF of one transparent pixel.
+const PIXEL: &[u8] = b"GIF89a\x01\0\x01\0\x80\0\0\0\0\0\xff\xff\xff!\xf9\x04\x01\0\0\0\0,\0\0\0\0\x01\0\x01\0\0\x02\x02D\x01\0;";
 
 struct Rig {
     sandbox: Sandbox,
