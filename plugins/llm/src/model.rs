@@ -107,6 +107,10 @@ impl Model for Llm {
     fn reads_images(&self) -> bool {
         self.0.codec.reads_images()
     }
+
+    fn lacks_price(&self) -> bool {
+        self.price().is_none()
+    }
 }
 
 impl fmt::Debug for Llm {

@@ -1,12 +1,16 @@
 use schemars::JsonSchema;
-use scopetree_host::{Activation, Job, JobStatus, Plugin, Reply, SubagentSpec, Tool, ToolCall};
+use scopetree_host::{
+    Activation, Error, Job, JobStatus, Plugin, Reply, Session, SubagentSpec, Tool, ToolCall,
+};
 use serde::{Deserialize, Serialize};
 
-const DESCRIPTION: &str = "Hands a self-contained task to another agent, which has the same tools \
-    but none of this conversation. Only its final answer comes back, as `text`. With `background` \
-    the call returns at once, and a notice brings the answer.";
+const DESCRIPTION: &str = "Hands a self-contained task to another agent, which has none of this \
+    conversation and at most your tools. Only its final answer comes back, as `text`. With \
+    `background` the call returns at once, and a notice brings the answer. job_input steers one \
+    that is running, and `resume` asks a finished one a follow-up.";
 
-/// The `subagent` plugin: a tool that asks a session of its own, on the caller's backend.
+/// The `subagent` plugin: a tool that asks a session of its own, as the caller's agent or as a
+/// [named](scopetree_host::AgentSpec) one.
 ///
 /// A subagent is a job, so the job tools work on it and no rebuild disturbs it. The host's
 /// [`Limits`](scopetree_host::Limits) bound how many run and how deep they nest.
@@ -40,6 +44,12 @@ struct Arguments {
     prompt: String,
     /// Return at once instead of waiting for the answer.
     background: Option<bool>,
+    /// The name of the agent to ask, if your instructions list any. Default: one like you.
+    agent: Option<String>,
+    /// Where it works. Default: where your shell is.
+    cwd: Option<String>,
+    /// A finished subagent's job id. The prompt is added to its conversation, as a new job.
+    resume: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -51,8 +61,9 @@ struct Answer {
 }
 
 async fn subagent(call: ToolCall, arguments: Arguments) -> anyhow::Result<Reply> {
-    let spec = SubagentSpec::new(arguments.prompt);
-    if arguments.background == Some(true) {
+    let in_background = arguments.background == Some(true);
+    let spec = spec_for(call.session(), arguments).await?;
+    if in_background {
         return answer(&call, &call.start_subagent(spec).await?);
     }
     let job = call.start_subagent(spec.foreground()).await?;
@@ -60,6 +71,22 @@ async fn subagent(call: ToolCall, arguments: Arguments) -> anyhow::Result<Reply>
         job.ended().await;
         answer(&call, &job)
     }))
+}
+
+async fn spec_for(session: &Session, arguments: Arguments) -> Result<SubagentSpec, Error> {
+    // Some models fill in every field.
+    let given = |text: Option<String>| text.filter(|text| !text.trim().is_empty());
+    let (cwd, resume) = (given(arguments.cwd), given(arguments.resume));
+    let mut spec = SubagentSpec::new(arguments.prompt);
+    if let Some(agent) = given(arguments.agent) {
+        spec = spec.agent(agent.trim());
+    }
+    spec = match (crate::shell::moved_to(session).await?, cwd) {
+        (shell, Some(cwd)) => spec.cwd(shell.unwrap_or_default().join(cwd)),
+        (Some(shell), None) if resume.is_none() => spec.cwd(shell),
+        _ => spec,
+    };
+    Ok(resume.into_iter().fold(spec, SubagentSpec::resume))
 }
 
 fn answer(call: &ToolCall, job: &Job) -> anyhow::Result<Reply> {

@@ -15,7 +15,8 @@ use super::{
 const DESCRIPTION: &str = "Sends text to a job that was started with `stdin` pipe or pty, and \
     returns the output that follows: once that pauses, or with `until` once it matches, such as a \
     REPL's next prompt. The text is sent as it is, so end a line with \\n. On a pty, \\u0003 is \
-    Ctrl-C, and `screen` shows a full-screen program.";
+    Ctrl-C, and `screen` shows a full-screen program. A running subagent reads the text at \
+    its next step.";
 /// How long it waits for an answer, and the pause that it takes for the answer's end.
 const ANSWER_WAIT: Duration = Duration::from_secs(2);
 const ANSWER_PAUSE: Duration = Duration::from_millis(200);
@@ -68,7 +69,7 @@ async fn input(call: ToolCall, job: Job, arguments: Arguments) -> anyhow::Result
         let matched = matched.ok().transpose()?;
         waited = Some(Reason::of(matched.as_ref().map(Option::is_some)));
         found = matched.flatten();
-    } else {
+    } else if !job.is_subagent() || wait.is_some() {
         // Whoever asks to wait wants more than the terminal's echo.
         let answer = answer(&*output, before, wait.map(|_| &*text));
         tokio::select! {

@@ -205,6 +205,13 @@ fn as_chosen(env: &BTreeMap<String, String>) -> impl Iterator<Item = (OsString, 
     env.iter().map(|(name, value)| (name.into(), Some(value.into())))
 }
 
+/// Where the session's last `cd` went, if it has made one and that is still there.
+pub(crate) async fn moved_to(session: &Session) -> Result<Option<PathBuf>, Error> {
+    let memory = session.extension::<Memory>();
+    memory.restore(session).await?;
+    Ok(memory.lock().cwd.clone().filter(|cwd| cwd.is_dir()))
+}
+
 /// Where a call runs: its `cwd`, taken from where the session's last `cd` went.
 fn directory(session: &Session, memory: &Memory, asked: Option<&str>) -> Result<PathBuf, Error> {
     let mut changes = memory.lock();

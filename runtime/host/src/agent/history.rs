@@ -26,7 +26,8 @@ pub(super) struct History {
 }
 
 impl History {
-    /// Loads it, and answers any call that an interrupt or a crash left without a result.
+    /// Loads it, and answers any call that an interrupt or a crash left without a result. One
+    /// that still awaits its approval is left for the next turn.
     pub(super) async fn load(link: &Link, window: usize) -> Result<Self, Error> {
         // Further back than the window, so that the last reply's calls are in view.
         const CALLS: usize = 1024;
@@ -54,8 +55,8 @@ impl History {
                 history.push(message);
             }
         }
-        for call in history.unanswered() {
-            let result = ToolResult::from(Error::new(ErrorCode::Cancelled, CUT_OFF));
+        for call in history.unanswered().into_iter().filter(|call| !link.awaits_approval(call)) {
+            let result = ToolResult::from(cut_off(link.session()));
             history.push(link.record(Message::tool_result(&call, result.output, true)).await?);
         }
         Ok(history)
@@ -174,7 +175,7 @@ impl History {
         self.measured = (0, 0);
     }
 
-    fn unanswered(&self) -> Vec<ToolUse> {
+    pub(super) fn unanswered(&self) -> Vec<ToolUse> {
         let [Message::Assistant { calls, .. }, results @ ..] =
             &self.view[last_step(&self.view).unwrap_or(0)..]
         else {
@@ -186,6 +187,14 @@ impl History {
             .cloned()
             .collect()
     }
+}
+
+/// Names the running jobs, so that the model does not start one of them again.
+fn cut_off(session: &Session) -> Error {
+    let jobs = session.live_jobs().into_iter().filter(|job| !job.state().has_ended());
+    let running: Vec<_> = jobs.take(32).map(|job| job.id().to_string()).collect();
+    let note = if running.is_empty() { "" } else { "; still running: " };
+    Error::new(ErrorCode::Cancelled, format!("{CUT_OFF}{note}{}", running.join(", ")))
 }
 
 /// A cut before any other message parts no call from its result.

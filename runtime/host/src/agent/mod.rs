@@ -10,6 +10,7 @@ mod request;
 mod size;
 mod summary;
 mod turn;
+mod typed;
 
 use std::sync::Arc;
 
@@ -76,9 +77,16 @@ impl Backend for Agent {
                 .scope()
                 .scoped("turn", async |scope| {
                     let (history, gauge) = (&mut history, &mut gauge);
-                    let turn = Turn { agent: self, link: &link, scope: &scope, history, gauge }
-                        .run()
-                        .await;
+                    let turn = Turn {
+                        agent: self,
+                        link: &link,
+                        scope: &scope,
+                        history,
+                        gauge,
+                        misfits: 0,
+                    }
+                    .run()
+                    .await;
                     if turn.is_err() && link.scope().is_closing() {
                         // The interrupt is on its way, and a refusal must not overtake it.
                         std::future::pending::<()>().await;
@@ -96,6 +104,18 @@ impl Backend for Agent {
 
     fn reads_images(&self) -> bool {
         self.model.reads_images()
+    }
+
+    fn lacks_price(&self) -> bool {
+        self.model.lacks_price()
+    }
+
+    fn gives_typed_answers(&self) -> bool {
+        true
+    }
+
+    fn reads_conversation(&self) -> bool {
+        true
     }
 }
 

@@ -26,6 +26,12 @@ pub trait Model: Send + Sync + 'static {
     fn reads_images(&self) -> bool {
         false
     }
+
+    /// Whether it knows that its replies' usage will have no cost, as in
+    /// [`Backend::lacks_price`](crate::Backend::lacks_price).
+    fn lacks_price(&self) -> bool {
+        false
+    }
 }
 
 #[async_trait]
@@ -40,6 +46,10 @@ impl<M: Model + ?Sized> Model for Arc<M> {
 
     fn reads_images(&self) -> bool {
         M::reads_images(self)
+    }
+
+    fn lacks_price(&self) -> bool {
+        M::lacks_price(self)
     }
 }
 

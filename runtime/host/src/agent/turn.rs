@@ -27,6 +27,8 @@ pub(super) struct Turn<'a> {
     pub(super) scope: &'a Scope,
     pub(super) history: &'a mut History,
     pub(super) gauge: &'a mut Gauge,
+    /// The answers that did not fit the query's format.
+    pub(super) misfits: usize,
 }
 
 /// Why there is no reply.
@@ -53,6 +55,8 @@ impl Turn<'_> {
     /// An error here ends the backend; a model's error only ends the turn.
     pub(super) async fn run(mut self) -> Result<Terminal, Error> {
         let mut cut_replies = 0;
+        // These were waiting for approval when an earlier host ended.
+        self.call_tools(self.history.unanswered()).await?;
         loop {
             if let Some(input) = self.link.take_input().await? {
                 self.history.push(input);
@@ -83,17 +87,27 @@ impl Turn<'_> {
                 }
             };
             cut_replies = 0;
+            let (text, calls, provider_data) = match self.typed_answer(&calls).await {
+                Some(answer) => (answer, Vec::new(), None),
+                None => (text, calls, provider_data),
+            };
             let message =
                 Message::assistant(&text, calls.clone()).with_provider_data(provider_data);
             self.history.push(self.link.record(message).await?);
-            if calls.is_empty() {
+            if calls.is_empty() && !self.insist_on_format(&text).await? {
                 return Ok(Terminal::answer(text));
             }
-            let results = calls.into_iter().map(|call| self.link.call_tool(self.scope, call));
-            for result in join_all(results).await {
-                self.history.push(result?);
-            }
+            self.call_tools(calls).await?;
         }
+    }
+
+    async fn call_tools(&mut self, calls: Vec<ToolUse>) -> Result<(), Error> {
+        let calls = self.refuse_misfits(calls).await?;
+        let results = calls.into_iter().map(|call| self.link.call_tool(self.scope, call));
+        for result in join_all(results).await {
+            self.history.push(result?);
+        }
+        Ok(())
     }
 
     /// Compacts first if the context is nearly full, and once more if it overflows.
@@ -124,8 +138,10 @@ impl Turn<'_> {
     }
 
     async fn preamble(&self) -> Preamble {
-        let offer = self.link.session().location().offer().await;
-        let own = self.agent.system.iter().map(String::as_str).chain([INSTRUCTIONS]);
+        let mut offer = self.link.session().offer().await;
+        offer.tools.extend(self.link.answer_format().as_ref().map(super::typed::tool));
+        let system = self.link.session().system_prompt().or(self.agent.system.as_deref());
+        let own = system.into_iter().chain([INSTRUCTIONS]);
         let paragraphs: Vec<_> = own.chain(offer.instructions.iter().map(String::as_str)).collect();
         Preamble { system: paragraphs.join("\n\n"), tools: offer.tools }
     }

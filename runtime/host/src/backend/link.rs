@@ -5,7 +5,9 @@ use scopetree::Scope;
 use serde_json::Value;
 
 use crate::base::{Error, dispose};
-use crate::data::{Checked, Event, Message, Task, Terminal, ToolResult, ToolUse, Usage, WakeSpec};
+use crate::data::{
+    AnswerFormat, Checked, Event, Message, Task, Terminal, ToolResult, ToolUse, Usage, WakeSpec,
+};
 use crate::job::Control;
 use crate::session::Session;
 use crate::state::State;
@@ -46,9 +48,12 @@ impl Link {
     /// Stores all waiting input as one user message, which acknowledges it, and returns that.
     ///
     /// `None` means that there was nothing to say, as with an empty prompt. The turn must end
-    /// all the same.
+    /// all the same. Once the host is being [suspended](crate::Host::suspend), this never returns.
     pub async fn take_input(&self) -> Result<Option<Message>, Error> {
         self.session.core().wait_for_capacity().await;
+        if self.session.state().update(State::park) {
+            return std::future::pending().await;
+        }
         self.session.core().record_input(&self.scope).await
     }
 
@@ -68,9 +73,10 @@ impl Link {
     /// Runs one of the host's tools in a child of `turn`, and shows and stores the result.
     pub async fn call_tool(&self, turn: &Scope, call: ToolUse) -> Result<Message, Error> {
         let id = self.session.id();
+        let _in_flight = self.session.call_of_turn(&call);
         self.emit(Event::tool_call(id, &call)).await;
         let Answered { result: ToolResult { output, is_error }, receipt, hung_cleanup } =
-            crate::tool::run(&self.session, turn, call.clone(), None).await;
+            self.session.run_call_of_turn(turn, &call).await?;
         let message = Message::tool_result(&call, output.clone(), is_error);
         let message = self.session.core().record(turn, message, Some(receipt)).await?;
         self.emit(Event::tool_result(id, &call, output, is_error)).await;
@@ -79,6 +85,17 @@ impl Link {
             self.session.state().update(|state| state.fail_turn(error));
         }
         Ok(message)
+    }
+
+    /// Whether `call`, which the conversation has left without a result, has never run: an earlier
+    /// host was still waiting for its approval. [`call_tool`](Self::call_tool) takes up that wait.
+    pub fn awaits_approval(&self, call: &ToolUse) -> bool {
+        self.session.state().read(|state| state.has_stored_approval(call))
+    }
+
+    /// The format that the running query's answer must have, if any.
+    pub fn answer_format(&self) -> Option<AnswerFormat> {
+        self.session.state().read(State::answer_format)
     }
 
     /// Puts a call that the backend runs itself before the hooks, and before the approver if a
@@ -127,7 +144,8 @@ impl Link {
         self.session.state().read(State::expects_another_turn)
     }
 
-    /// Counts a model call against [`max_turns`](crate::SessionOptions::max_turns), or refuses it.
+    /// Counts a model call against [`max_turns`](crate::SessionOptions::max_turns), or refuses it
+    /// for that or for a [`Budget`](crate::Budget).
     ///
     /// Ask before each call. A refusal ends a running query as `ended`, and its result keeps the
     /// answer that was held. End the turn and return the error from
@@ -143,9 +161,11 @@ impl Link {
     }
 
     /// The turn has ended. Store its messages first.
-    pub async fn turn_ended(&self, terminal: Terminal) {
+    pub async fn turn_ended(&self, mut terminal: Terminal) {
+        terminal.value = self.answer_format().and_then(|format| format.parse(&terminal.text));
         self.session.core().wait_for_capacity().await;
         self.session.state().update(|state| state.turn_ended(terminal));
+        self.session.core().save_soon();
     }
 
     /// The backend owes no turn. With an empty inbox, this releases a fresh answer.

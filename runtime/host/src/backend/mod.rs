@@ -31,6 +31,24 @@ pub trait Backend: Send + Sync + 'static {
     fn reads_images(&self) -> bool {
         false
     }
+
+    /// Whether it knows that its usage will have no cost. A budget in dollars is then refused at
+    /// once, and otherwise after the first call that has none.
+    fn lacks_price(&self) -> bool {
+        false
+    }
+
+    /// Whether it ends its turns with JSON in the query's [format](Link::answer_format). If not,
+    /// which is the default, a query that has one is refused.
+    fn gives_typed_answers(&self) -> bool {
+        false
+    }
+
+    /// Whether it can go on from the stored messages alone. If not, which is the default, it cannot
+    /// serve a [fork](crate::Location::fork).
+    fn reads_conversation(&self) -> bool {
+        false
+    }
 }
 
 #[async_trait]
@@ -41,6 +59,18 @@ impl<B: Backend + ?Sized> Backend for Arc<B> {
 
     fn reads_images(&self) -> bool {
         B::reads_images(self)
+    }
+
+    fn lacks_price(&self) -> bool {
+        B::lacks_price(self)
+    }
+
+    fn gives_typed_answers(&self) -> bool {
+        B::gives_typed_answers(self)
+    }
+
+    fn reads_conversation(&self) -> bool {
+        B::reads_conversation(self)
     }
 }
 
@@ -85,6 +115,7 @@ pub(crate) async fn drive(
         let store_failed = error.as_ref().is_some_and(|error| error.code() == ErrorCode::Store);
         let control = session.state().update(|state| state.disconnect(error, stopped_by_host));
         dispose("a backend's control", control);
+        session.core().save_soon();
         if store_failed {
             // Its input still calls for a turn, which must not be tried without a pause.
             tokio::time::sleep(Duration::from_secs(1)).await;

@@ -113,3 +113,7 @@ id!(
     /// Names a scheduled wake.
     WakeId, "wake"
 );
+id!(
+    /// Names a request for approval, also across restarts.
+    ApprovalId, "approval"
+);

@@ -7,6 +7,7 @@ mod id;
 mod limits;
 mod monitor;
 mod outside;
+mod suspension;
 mod text;
 pub mod util;
 
@@ -17,9 +18,10 @@ pub use self::error::{Error, ErrorCode};
 #[cfg(feature = "testing")]
 pub(crate) use self::id::SeededIds;
 pub(crate) use self::id::random_id;
-pub use self::id::{HostId, JobId, SessionId, WakeId};
+pub use self::id::{ApprovalId, HostId, JobId, SessionId, WakeId};
 pub use self::limits::{Deadlines, Limits};
 pub(crate) use self::monitor::Monitor;
 pub(crate) use self::outside::{Blocking, contain, contain_async, dispose};
+pub(crate) use self::suspension::Suspension;
 pub(crate) use self::text::shorten;
 pub(crate) use self::util::{create_private_dir, millis, nearest};

@@ -1,7 +1,7 @@
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{JobStatus, JobUpdate, Notice, Outcome, Rebuild, ToolUse};
+use super::{ApprovalStatus, JobStatus, JobUpdate, Notice, Outcome, Rebuild, ToolUse, Usage};
 use crate::base::{JobId, SessionId, WakeId};
 
 /// Something that happened in a session. It serialises as one object with a `type`.
@@ -131,6 +131,16 @@ pub enum Event {
         /// The estimated size of a request now.
         tokens_after: u64,
     },
+    /// A model call has added to what the session has cost.
+    #[non_exhaustive]
+    Usage {
+        /// The session whose events these are, also if a subagent made the call.
+        session: SessionId,
+        /// The running total, as [`Session::usage`](crate::Session::usage) gives it.
+        usage: Usage,
+    },
+    /// A call waits for approval, or has stopped waiting.
+    Approval(Box<ApprovalStatus>),
     /// Read from a later release, whose `type` this one does not know. A host never emits it.
     #[serde(other)]
     Unknown,
@@ -185,6 +195,7 @@ impl Event {
             Self::ToolCall { input: value, .. }
             | Self::ToolResult { output: value, .. }
             | Self::Backend { message: value, .. } => weight_of(value),
+            Self::Approval(approval) => weight_of(&approval.call.input),
             Self::JobUpdate(update) => update.text.len(),
             Self::Notice(notice) => notice.text.len(),
             Self::Result(outcome) => outcome.text.len(),

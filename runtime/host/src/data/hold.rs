@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::Image;
+use super::{AnswerFormat, Image};
 use crate::base::{Error, JobId, parse_duration};
 
 /// Work that holds a query.
@@ -69,6 +69,7 @@ pub struct QueryOptions {
     pub(crate) closes_session: bool,
     pub(crate) ends_on_store_failure: bool,
     pub(crate) images: Vec<Image>,
+    pub(crate) format: Option<AnswerFormat>,
 }
 
 impl QueryOptions {
@@ -100,6 +101,14 @@ impl QueryOptions {
     /// the answer is held until the store recovers or the ceiling runs out.
     pub fn end_on_store_failure(mut self) -> Self {
         self.ends_on_store_failure = true;
+        self
+    }
+
+    /// Asks for an answer in this format, which becomes the outcome's [`value`](crate::Outcome::value).
+    ///
+    /// A query whose answer never fits ends with [`InvalidArgument`](crate::ErrorCode::InvalidArgument).
+    pub fn answer_format(mut self, format: AnswerFormat) -> Self {
+        self.format = Some(format);
         self
     }
 

@@ -1,6 +1,9 @@
 //! Floor 2: plain data, with no handle, lock or `async`.
 
+mod answer_format;
+mod approval;
 pub mod brief;
+mod budget;
 mod event;
 mod hold;
 mod image;
@@ -14,6 +17,9 @@ mod update;
 mod usage;
 mod wake;
 
+pub use self::answer_format::AnswerFormat;
+pub use self::approval::{ApprovalState, ApprovalStatus};
+pub use self::budget::Budget;
 pub use self::event::Event;
 pub(crate) use self::event::weight_of;
 pub use self::hold::{Ceiling, HoldInfo, QueryOptions, Task};

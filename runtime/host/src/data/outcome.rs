@@ -1,6 +1,7 @@
 //! How turns and queries end.
 
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use super::{ToolUse, Usage};
 use crate::base::{ErrorCode, JobId, SessionId};
@@ -11,12 +12,14 @@ pub struct Terminal {
     pub(crate) text: String,
     pub(crate) is_error: bool,
     pub(crate) blank: bool,
+    /// Its text as JSON, if that fits the format which the query asks for.
+    pub(crate) value: Option<Value>,
 }
 
 impl Terminal {
     /// With an answer.
     pub fn answer(text: impl Into<String>) -> Self {
-        Self { text: text.into(), is_error: false, blank: false }
+        Self { text: text.into(), is_error: false, blank: false, value: None }
     }
 
     /// With an error. It is held like an answer, since a later turn may succeed.
@@ -38,18 +41,22 @@ pub struct Outcome {
     pub session: SessionId,
     /// The last turn's answer, or what went wrong.
     pub text: String,
+    /// That answer as JSON, if the query asked for a [format](crate::QueryOptions::answer_format)
+    /// and it fits.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub value: Option<Value>,
     /// Whether that turn failed, or no turn finished.
     pub is_error: bool,
     /// Why the query ended. Anything but `Settled` means that `text` may be stale.
     pub released: Released,
-    /// The tasks that were still live, those of subagents included. All but detached ones were
+    /// The tasks that were still live, those of subagents included. All that are not left running were
     /// stopped, unless the session was only [interrupted](crate::Session::interrupt).
     pub abandoned: Vec<JobId>,
     /// The services, and the ended jobs with leftover processes, that the query's end stops: those
     /// of its subagents, and the session's own if it [closes](crate::QueryOptions::close_session).
     #[serde(default)]
     pub stopped: Vec<JobId>,
-    /// The detached jobs, tasks or services, that keep running.
+    /// The jobs that go on: detached ones, and at a suspend all that the next host takes up.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub left_running: Vec<JobId>,
     /// The calls that were still waiting for an approver.

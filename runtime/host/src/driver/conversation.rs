@@ -40,7 +40,7 @@ impl SessionCore {
             if let (Message::ToolResult { ended, .. }, Some(receipt)) = (&mut message, &receipt) {
                 *ended = receipt.unheard();
             }
-            core.append(&message, Vec::new()).await?;
+            core.append(&message, &[], Vec::new()).await?;
             core.state.update(|state| state.notices_acknowledged(message.ended_jobs()));
             drop(receipt);
             Ok(message)
@@ -105,13 +105,19 @@ impl SessionCore {
         if let Some(message) = &message {
             let fired = input.wakes.iter().map(|wake| Write::RemoveWake(wake.id.clone()));
             let writes = fired.chain(next.iter().cloned().map(Write::PutWake)).collect();
-            self.append(message, writes).await?;
+            self.append(message, &input.prompt_numbers(), writes).await?;
         }
         self.state.update(|state| state.input_stored(&input, next));
         Ok(message)
     }
 
-    async fn append(&self, message: &Message, mut writes: Vec<Write>) -> Result<(), Error> {
+    async fn append(
+        &self,
+        message: &Message,
+        prompts: &[u64],
+        mut writes: Vec<Write>,
+    ) -> Result<(), Error> {
+        writes.extend(self.state.update(|state| state.take_unsaved_with(message, prompts)));
         let session = self.id.clone();
         writes.push(Write::Append { session, number: self.length(), message: message.clone() });
         writes.extend(message.ended_jobs().iter().cloned().map(Write::Acknowledge));

@@ -6,6 +6,7 @@ mod delivery;
 mod events;
 mod observer;
 mod query;
+mod saving;
 mod wakes;
 
 use std::sync::Arc;
@@ -20,7 +21,7 @@ pub use self::events::Events;
 pub(crate) use self::observer::{Heir, Observer};
 pub use self::query::Query;
 use crate::base::{Error, Monitor, SessionId};
-use crate::data::Event;
+use crate::data::{Event, Usage};
 use crate::env::{Env, Lane};
 use crate::state::{Queue, State};
 
@@ -34,8 +35,8 @@ pub(crate) struct SessionCore {
     pub(crate) jobs_scope: Scope,
     /// Holds the backend, the query's fiber, outside calls and the timers.
     pub(crate) work_scope: Scope,
-    /// The top-level session, if this one runs as a subagent.
-    pub(crate) root: Option<Arc<SessionCore>>,
+    /// The session that this one runs under, as a subagent.
+    pub(crate) parent: Option<Arc<SessionCore>>,
     /// Orders the writes of its record, its conversation and its wakes.
     pub(crate) lane: Lane,
     /// The length of the stored conversation. It changes only at the front of the lane.
@@ -47,12 +48,31 @@ pub(crate) struct SessionCore {
 impl SessionCore {
     /// The top-level session of its tree, which may be itself.
     pub(crate) fn top(self: &Arc<Self>) -> &Arc<Self> {
-        self.root.as_ref().unwrap_or(self)
+        self.ancestors().last().unwrap_or(self)
+    }
+
+    /// The sessions that it runs under, from its parent up.
+    pub(crate) fn ancestors(&self) -> impl Iterator<Item = &Arc<Self>> {
+        std::iter::successors(self.parent.as_ref(), |core| core.parent.as_ref())
+    }
+
+    pub(crate) fn add_usage(self: &Arc<Self>, usage: Usage) {
+        let in_turn = self.state.update(|state| {
+            state.add_own_usage(usage);
+            state.is_in_turn()
+        });
+        for ancestor in self.ancestors() {
+            ancestor.state.update(|state| state.add_usage_of_tree(usage));
+        }
+        // A turn saves it with its next message, or at its end.
+        if !in_turn {
+            self.save_soon();
+        }
     }
 
     pub(crate) fn count_model_call(&self, ending: fn(&mut State, Error)) -> Result<(), Error> {
-        let of_tree = |root: &Arc<Self>| root.state.update(State::count_in_query);
-        let of_tree = self.root.as_ref().map_or(Ok(()), of_tree);
+        let of_tree =
+            self.ancestors().try_for_each(|it| it.state.update(State::count_call_of_tree));
         self.state.update(|state| state.count_model_call(of_tree, ending))
     }
 

@@ -60,6 +60,31 @@ impl Env {
         })
     }
 
+    /// Gives the session `to` its own copies of `images`.
+    pub(crate) async fn copy_images(
+        &self,
+        from: &SessionId,
+        to: &SessionId,
+        images: Vec<Image>,
+    ) -> Result<(), Error> {
+        if images.is_empty() {
+            return Ok(());
+        }
+        let (from, to) = (self.image_dir(from), self.image_dir(to));
+        let copy = move || {
+            let (from, to) = (from?, to?);
+            create_private_dir(&to)?;
+            // A tool's result may list an image that was never stored.
+            let names = images.iter().filter_map(|image| plain_name(image.id()).ok());
+            names
+                .filter(|name| from.join(name).exists())
+                .try_for_each(|name| std::fs::copy(from.join(name), to.join(name)).map(drop))
+        };
+        let copied = blocking(copy).await;
+        copied
+            .map_err(|error| Error::new(ErrorCode::Store, format!("cannot copy an image: {error}")))
+    }
+
     /// Deletes the images of the sessions that the store no longer has.
     pub(crate) async fn prune_images(&self) -> anyhow::Result<()> {
         let Some(root) = self.files.images().filter(|root| root.is_dir()) else { return Ok(()) };

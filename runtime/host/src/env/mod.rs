@@ -16,7 +16,9 @@ use tokio::time::Instant;
 pub(crate) use self::files::JobFiles;
 use self::lane::SessionLanes;
 pub(crate) use self::lane::{Front, Lane};
-use crate::base::{Blocking, Clock, Deadlines, Error, HostId, JobId, Limits, SessionId};
+use crate::base::{
+    Blocking, Clock, Deadlines, Error, HostId, JobId, Limits, SessionId, Suspension,
+};
 use crate::store::Store;
 
 /// Holding it does not keep the host open.
@@ -25,6 +27,7 @@ pub(crate) struct Env {
     pub(crate) id: HostId,
     pub(crate) store: Arc<dyn Store>,
     pub(crate) keeps_values: bool,
+    pub(crate) suspension: Suspension,
     pub(crate) files: JobFiles,
     pub(crate) clock: Clock,
     pub(crate) blocking: Blocking,

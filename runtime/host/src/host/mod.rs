@@ -2,6 +2,7 @@
 
 mod abandoned_logs;
 mod retention;
+mod sessions;
 mod snapshot;
 
 use std::path::{Path, PathBuf};
@@ -18,6 +19,7 @@ use crate::base::{
 };
 use crate::env::{Env, JobFiles};
 use crate::location::{Location, Locations};
+use crate::session::{AgentSpec, Roster};
 use crate::store::{MemoryStore, Retention, Store};
 
 const PRUNE_EVERY: Duration = Duration::from_secs(60);
@@ -67,6 +69,7 @@ impl Host {
             limits: Limits::new(),
             deadlines: Deadlines::new(),
             retention: Retention::new(),
+            agents: Vec::new(),
         }
     }
 
@@ -155,6 +158,7 @@ pub struct HostBuilder {
     limits: Limits,
     deadlines: Deadlines,
     retention: Retention,
+    agents: Vec<AgentSpec>,
 }
 
 impl HostBuilder {
@@ -195,9 +199,26 @@ impl HostBuilder {
         self
     }
 
-    /// Starts the host's services. It fails if the store does.
+    /// Adds a named agent, for the sessions and subagents of every location.
+    pub fn agent(mut self, agent: AgentSpec) -> Self {
+        self.agents.push(agent);
+        self
+    }
+
+    /// Starts the host's services. It fails if the store does, or if an agent is malformed.
     pub async fn build(self) -> Result<Host, Error> {
-        let Self { store, state_dir, parent, clock, blocking, limits, deadlines, retention } = self;
+        let Self {
+            store,
+            state_dir,
+            parent,
+            clock,
+            blocking,
+            limits,
+            deadlines,
+            retention,
+            agents,
+        } = self;
+        let roster = Roster::new(agents)?;
         let state_dir = state_dir.map(std::path::absolute).transpose();
         let state_dir =
             state_dir.map_err(|error| Error::invalid(format!("bad state directory: {error}")))?;
@@ -209,12 +230,14 @@ impl HostBuilder {
             }
         };
         let services = scope.child("services");
+        services.provide(roster);
         let locations = scope.child_with("locations", ScopeOptions::new().parallel());
         let store_scope = services.child("store");
         let env = Arc::new(Env {
             id: HostId::random(),
             keeps_values: contain("the store", || store.keeps_values()).unwrap_or(false),
             store,
+            suspension: Default::default(),
             files: JobFiles::new(state_dir.as_deref()),
             clock,
             blocking,

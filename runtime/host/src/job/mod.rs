@@ -16,7 +16,7 @@ use scopetree::Scope;
 use tokio::time::Instant;
 
 pub use self::control::Control;
-pub(crate) use self::future::FutureWork;
+pub(crate) use self::future::{Correspondent, FutureWork};
 pub(crate) use self::guarded::GuardedWork;
 use self::output::TextOutput;
 pub use self::output::{Chunk, Output};
@@ -24,7 +24,7 @@ pub use self::spec::JobSpec;
 pub(crate) use self::verdict::{Stop, Verdict};
 pub use self::work::{Ending, ProcessInfo, Progress, Work};
 use crate::base::{
-    Blocking, Error, JobId, Monitor, SessionId, deadline_in, dispose, millis, within,
+    Blocking, Error, JobId, Monitor, SessionId, Suspension, deadline_in, dispose, millis, within,
 };
 use crate::data::{JobKind, JobState, JobStatus, Notice, StopOutcome, StopReport};
 use crate::env::{Env, Lane};
@@ -47,6 +47,7 @@ struct Inner {
     /// How long a stop may take after its grace.
     stop_deadline: Duration,
     blocking: Blocking,
+    suspension: Suspension,
 }
 
 /// The part of a job that changes.
@@ -107,6 +108,7 @@ impl Job {
             lane: Lane::default(),
             stop_deadline: env.deadlines.stop,
             blocking: env.blocking,
+            suspension: env.suspension.clone(),
         }))
     }
 
@@ -239,6 +241,10 @@ impl Job {
     pub async fn write(&self, text: &str, eof: bool) -> anyhow::Result<()> {
         match self.0.state.read(|state| state.work.clone().filter(|_| state.observed)) {
             Some(work) => work.write(text, eof).await,
+            None if self.is_subagent() && self.state().has_ended() => {
+                let advice = "start a subagent with it as `resume` to ask a follow-up";
+                Err(Error::invalid(format!("subagent {} has ended; {advice}", self.id())).into())
+            }
             None => Err(Error::invalid(format!("job {} is not running here", self.id())).into()),
         }
     }
@@ -268,12 +274,22 @@ impl Job {
         })
     }
 
-    pub(crate) fn is_subagent(&self) -> bool {
+    /// Whether it is a subagent, to which [`write`](Self::write) sends a message.
+    pub fn is_subagent(&self) -> bool {
         self.0.state.read(|state| state.record.subagent_session().is_some())
     }
 
     pub(crate) fn is_detached(&self) -> bool {
         self.0.state.read(|state| state.record.status.detached)
+    }
+
+    pub(crate) fn is_recoverable(&self) -> bool {
+        self.0.state.read(|state| state.record.recoverable)
+    }
+
+    /// Whether the close of its session, if that came now, would leave it for another host.
+    pub(crate) fn outlives_session(&self) -> bool {
+        self.is_detached() || self.0.suspension.has_begun() && self.is_recoverable()
     }
 
     /// Holds its notice back until [`unwatch`](Self::unwatch).

@@ -18,7 +18,7 @@ pub(crate) enum Verdict {
     /// It ended by itself.
     Natural,
     Stop(Stop),
-    /// The host lets go of a detached job.
+    /// The host lets go of a detached job, or at a suspend of any recoverable one.
     Leave,
 }
 
@@ -44,12 +44,26 @@ impl Stop {
 impl Job {
     /// Records the intent, and says whether that decided the job's state.
     pub(crate) fn request_stop(&self, stop: Stop) -> bool {
+        // A suspend closes calls, queries and sessions, each of which would stop the job.
+        if self.0.suspension.has_begun() && !stop.starts_turn {
+            let stop = Verdict::Stop(Stop { reason: Some("its host was suspended"), ..stop });
+            return self.decide(if self.is_recoverable() { Verdict::Leave } else { stop });
+        }
         self.decide(Verdict::Stop(stop))
     }
 
     /// Stops the job for its session's sake, which for a detached job means letting go.
     pub(crate) fn stop_or_leave(&self, stop: Stop) {
-        self.decide(if self.is_detached() { Verdict::Leave } else { Verdict::Stop(stop) });
+        if self.is_detached() {
+            self.decide(Verdict::Leave);
+        } else {
+            self.request_stop(stop);
+        }
+    }
+
+    /// It has outlived a host without killing it. Says whether its record must be stored again.
+    pub(crate) fn forget_recoveries(&self) -> bool {
+        self.0.state.update(|state| std::mem::take(&mut state.record.recoveries) > 0)
     }
 
     /// Says whether `verdict` came first. A later stop can only shorten the grace.

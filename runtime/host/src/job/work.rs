@@ -46,8 +46,12 @@ pub trait Work: Send + Sync + 'static {
 
     /// Sends it input, and then the end of input if `eof` is set.
     async fn write(&self, _text: &str, _eof: bool) -> anyhow::Result<()> {
-        Err(Error::new(ErrorCode::Unsupported, "this kind of job takes no input").into())
+        Err(takes_no_input().into())
     }
+}
+
+pub(super) fn takes_no_input() -> Error {
+    Error::new(ErrorCode::Unsupported, "this kind of job takes no input")
 }
 
 /// One live process of a job.

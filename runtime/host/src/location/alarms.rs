@@ -11,6 +11,8 @@ use crate::session::{Session, SessionOptions};
 impl Location {
     /// From now on, resumes with `options` each of this location's sessions whose wake is due and
     /// that no host has open. It looks once a second. Call it once, after activating the plugins.
+    ///
+    /// Each keeps its own agent, budget and metadata, whatever `options` says.
     pub fn resume_for_wakes(&self, options: SessionOptions) {
         let location = self.clone();
         self.0.sessions_scope.fork("resume for wakes", async move |_| -> anyhow::Result<()> {
@@ -52,7 +54,7 @@ impl Location {
     }
 
     async fn resume_for_wake(&self, id: &SessionId, options: &SessionOptions) {
-        let options = SessionOptions { paused: false, ..options.clone() };
+        let options = options.for_any_session();
         // Nothing else may come back to this wake, so a store that fails is waited out.
         let store_failed = |cause: &Cause| cause.find().map(Error::code) == Some(ErrorCode::Store);
         let schedule = Schedule::spaced(Duration::from_secs(1)).while_error(store_failed);

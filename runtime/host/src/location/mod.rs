@@ -1,6 +1,7 @@
 //! Floor 8: one working directory's plugins and sessions.
 
 mod alarms;
+mod continuing;
 mod open;
 mod stored;
 

@@ -1,8 +1,11 @@
 //! Asking a session, following its answer, and interrupting it.
 
+use schemars::JsonSchema;
+use serde::de::DeserializeOwned;
+
 use super::Session;
 use crate::base::{Error, ErrorCode, JobId};
-use crate::data::{HoldInfo, Message, QueryOptions};
+use crate::data::{AnswerFormat, HoldInfo, Message, QueryOptions};
 use crate::driver::{Events, Query};
 use crate::state::{Cursor, State};
 
@@ -22,8 +25,36 @@ impl Session {
         options: QueryOptions,
     ) -> Result<Query, Error> {
         let prompt = prompt.into();
+        let gives_text =
+            self.options().backend.as_ref().is_some_and(|it| !it.gives_typed_answers());
+        if options.format.is_some() && gives_text {
+            let message = "this session's backend cannot give an answer that fits a schema";
+            return Err(Error::new(ErrorCode::Unsupported, message));
+        }
         super::recovery::follow_the_unfollowed(self).await;
         Query::begin(self.core(), prompt, options).await
+    }
+
+    /// Asks a [`query`](Self::query) whose answer is a `T`. Anything but a final answer is an error.
+    ///
+    /// For the events or other options, pass an [`AnswerFormat`] to [`query_with`](Self::query_with).
+    pub async fn query_as<T>(&self, prompt: impl Into<String>) -> Result<T, Error>
+    where
+        T: DeserializeOwned + JsonSchema,
+    {
+        let options = QueryOptions::new().answer_format(AnswerFormat::of::<T>());
+        let outcome = self.query_with(prompt, options).await?.outcome().await;
+        if let Some(value) = outcome.value.as_ref().filter(|_| outcome.is_success()) {
+            return T::deserialize(value).map_err(Error::invalid);
+        }
+        let (code, why) = match outcome.error {
+            Some(error) => (outcome.code.unwrap_or(ErrorCode::Failed), error),
+            None if outcome.is_error => (ErrorCode::Failed, outcome.text),
+            None => {
+                (ErrorCode::Cancelled, "the query ended before its answer was final".to_owned())
+            }
+        };
+        Err(Error::new(code, why))
     }
 
     /// What holds the running query's answer, if one is held.
@@ -37,6 +68,23 @@ impl Session {
     pub fn send(&self, prompt: impl Into<String>) -> Result<(), Error> {
         let prompt = prompt.into();
         self.state().update(|state| state.send(prompt))
+    }
+
+    /// Like [`send`](Self::send), but the prompt is stored before this returns, and gets its turn
+    /// even if the session is closed or its host dies first: when the session is resumed.
+    ///
+    /// After an error it is neither stored nor queued. It finishes although this future is dropped.
+    pub async fn enqueue(&self, prompt: impl Into<String>) -> Result<(), Error> {
+        self.env().require_values("a stored prompt")?;
+        self.core().enqueue(prompt.into()).await
+    }
+
+    /// Goes on with what an earlier host left unanswered when it was suspended or died: the turn
+    /// that was running, and the unread notices. After a plain resume, they wait for the next prompt.
+    ///
+    /// Says whether the session had been left like that. Only the first call does anything.
+    pub fn carry_on(&self) -> bool {
+        self.state().update(State::carry_on)
     }
 
     /// Replays the events after `cursor`, and then follows new ones.

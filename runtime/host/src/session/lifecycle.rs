@@ -15,16 +15,18 @@ use scopetree::{Cause, Schedule, Scope, ScopeOptions};
 use serde_json::Value;
 use tokio::sync::Semaphore;
 
-use super::{Inner, Session, SessionOptions, recovery};
+use super::{Inner, Role, Session, SessionOptions, recovery};
 use crate::base::{Error, ErrorCode, Monitor, SessionId, dispose, shorten};
+use crate::data::Message;
 use crate::driver::SessionCore;
 use crate::job::Stop;
 use crate::location::Location;
 use crate::state::{Setup, State, ToStop};
-use crate::store::{Claim, SessionRecord, Write};
+use crate::store::{Claim, SessionRecord, ValueQuery, Write, own_values};
 
 pub(crate) enum Origin {
     New,
+    Fork(Fork),
     Stored(Lineage),
     /// Opened only to record what has become of its jobs.
     Inspected(Lineage),
@@ -32,7 +34,14 @@ pub(crate) enum Origin {
     Subagent {
         id: SessionId,
         parent: Session,
+        role: Box<Role>,
     },
+}
+
+/// A new session that starts with another's messages.
+pub(crate) struct Fork {
+    pub(crate) of: SessionId,
+    pub(crate) messages: Vec<Message>,
 }
 
 /// A stored session's place among subagents.
@@ -45,9 +54,9 @@ pub(crate) struct Lineage {
 impl Origin {
     fn lineage(&self) -> Lineage {
         let (id, parent, depth) = match self {
-            Self::New => (SessionId::random(), None, 0),
+            Self::New | Self::Fork(_) => (SessionId::random(), None, 0),
             Self::Stored(it) | Self::Inspected(it) => (it.id.clone(), it.parent.clone(), it.depth),
-            Self::Subagent { id, parent } => {
+            Self::Subagent { id, parent, .. } => {
                 (id.clone(), Some(parent.id().clone()), parent.0.depth + 1)
             }
         };
@@ -61,7 +70,7 @@ impl Session {
         location: &Location,
         owner: &Scope,
         origin: Origin,
-        options: SessionOptions,
+        mut options: SessionOptions,
     ) -> Result<Self, Error> {
         struct CloseOnDrop(Option<Scope>);
         impl Drop for CloseOnDrop {
@@ -69,7 +78,8 @@ impl Session {
                 self.0.iter().for_each(Scope::request_close);
             }
         }
-        let session = Self::assemble(location, owner, &origin, options)?;
+        let role = Role::cast(location, &origin, &mut options).await?;
+        let session = Self::assemble(location, owner, &origin, options, role)?;
         let mut unfinished = CloseOnDrop(Some(session.core().scope.clone()));
         if let Err(error) = session.load(&origin).await {
             let _ = session.close().await;
@@ -85,6 +95,7 @@ impl Session {
         owner: &Scope,
         origin: &Origin,
         options: SessionOptions,
+        role: Role,
     ) -> Result<Self, Error> {
         let env = location.env();
         let Lineage { id, parent, depth } = origin.lineage();
@@ -107,10 +118,12 @@ impl Session {
             limits: env.limits.clone(),
             has_backend: options.backend.is_some(),
             max_turns: options.max_turns,
+            budget_of_agent: role.budget_of_agent(),
+            suspension: env.suspension.clone(),
         };
-        let state = State::new(setup, options.paused, env.clock.now_ms());
+        let state = State::new(setup, role.profile.clone(), options.paused, env.clock.now_ms());
         let core = Arc::new(SessionCore {
-            root: runs_under.map(|parent| parent.core().top().clone()),
+            parent: runs_under.map(|parent| parent.core().clone()),
             lane: env.lanes.of(&id),
             id,
             env: env.clone(),
@@ -130,9 +143,12 @@ impl Session {
             attached: OnceLock::new(),
             subagents: runs_under.map_or_else(subagents, |parent| parent.0.subagents.clone()),
             options,
+            role,
+            children: Mutex::default(),
             extensions: Mutex::default(),
         }));
         location.register(&session, &scope).inspect_err(|_| scope.request_close())?;
+        runs_under.inspect(|parent| parent.adopt(&session));
         if hand_over.send(session.clone()).is_err() {
             location.unregister(session.id());
         }
@@ -149,20 +165,38 @@ impl Session {
         if self.0.claimed.load(Ordering::SeqCst) {
             return Ok(());
         }
+        self.create(&[], true).await
+    }
+
+    /// Does nothing to a session that the store has, so only a new one may come `with_values`.
+    async fn create(&self, messages: &[Message], with_values: bool) -> Result<(), Error> {
         let record = SessionRecord {
             id: self.id().clone(),
-            cwd: self.cwd().to_owned(),
+            cwd: self.location().cwd().to_owned(),
             parent: self.parent().cloned(),
             owner: Some(self.env().id.clone()),
             used_ms: self.env().clock.now_ms(),
             messages: 0,
             backend_state: Value::Null,
         };
-        let (env, create) = (self.env(), vec![Write::CreateSession(record)]);
+        let (env, mut create) = (self.env(), vec![Write::CreateSession(record)]);
         let front = env.front_of(&self.core().lane).await?;
+        create.extend((0..).zip(messages).map(|(number, message)| Write::Append {
+            session: self.id().clone(),
+            number,
+            message: message.clone(),
+        }));
+        if with_values && env.keeps_values {
+            create.extend(self.state().update(State::begin_saving));
+        }
         // A session that stays open may try again, and must then still be this host's.
-        let undo = (!self.options().stored_with_first_job).then(|| env.release(self.id()));
-        env.commit_or_refuse(front, create, undo.into_iter().collect()).await?;
+        let mut undo = Vec::new();
+        if !self.options().stored_with_first_job {
+            let presence = own_values::key(self.id(), own_values::OPEN);
+            undo.extend(env.keeps_values.then_some(Write::RemoveValue(presence)));
+            undo.push(env.release(self.id()));
+        }
+        env.commit_or_refuse(front, create, undo).await?;
         self.0.claimed.store(true, Ordering::SeqCst);
         Ok(())
     }
@@ -170,15 +204,19 @@ impl Session {
     async fn load(&self, origin: &Origin) -> Result<(), Error> {
         let (env, id) = (self.env(), self.id());
         let is_put_off = self.options().stored_with_first_job && self.options().backend.is_none();
-        if matches!(origin, Origin::New | Origin::Subagent { .. }) && !is_put_off {
-            self.store_once().await?;
-        }
-        if matches!(origin, Origin::New) {
-            return Ok(());
+        match origin {
+            Origin::New if is_put_off => return Ok(()),
+            Origin::New => return self.store_once().await,
+            Origin::Fork(fork) => return self.store_fork(fork).await,
+            Origin::Subagent { .. } => self.create(&[], false).await?,
+            Origin::Stored(_) | Origin::Inspected(_) => {}
         }
         let record = self.claim(origin).await?;
         self.0.claimed.store(true, Ordering::SeqCst);
         self.core().length.store(record.messages, Ordering::SeqCst);
+        if env.keeps_values && !matches!(origin, Origin::Inspected(_)) {
+            self.load_values().await?;
+        }
         let wakes = env.retry_briefly(|| env.store.wakes(id)).await?;
         // An overdue wake is marked now, or a first query might end before the timer has run.
         self.state().update(|state| {
@@ -186,6 +224,25 @@ impl Session {
             state.mark_wakes_due(env.clock.now_ms());
         });
         recovery::recover(self, matches!(origin, Origin::Inspected(_))).await
+    }
+
+    async fn store_fork(&self, fork: &Fork) -> Result<(), Error> {
+        if self.options().backend.as_ref().is_some_and(|backend| !backend.reads_conversation()) {
+            let message = "this backend keeps its conversation itself, so it cannot serve a fork";
+            return Err(Error::new(ErrorCode::Unsupported, message));
+        }
+        let images = fork.messages.iter().flat_map(Message::images).collect();
+        self.env().copy_images(&fork.of, self.id(), images).await?;
+        self.create(&fork.messages, true).await?;
+        self.core().length.store(fork.messages.len() as u64, Ordering::SeqCst);
+        Ok(())
+    }
+
+    async fn load_values(&self) -> Result<(), Error> {
+        let (env, id) = (self.env(), self.id());
+        let values = env.values(&ValueQuery::Prefix(own_values::key(id, ""))).await?;
+        let usage = env.values(&ValueQuery::Prefix(self.0.role.profile.usage_key(id))).await?;
+        self.state().update(|state| state.restore(&values, &usage))
     }
 
     /// Waits a moment for another host, which may only be inspecting the session.
@@ -209,6 +266,11 @@ impl Session {
     }
 
     fn start_fibers(&self) {
+        self.state().update(State::opened);
+        // A subagent's values go with its first message.
+        if self.core().parent.is_none() {
+            self.core().save_soon();
+        }
         if let Some(backend) = self.options().backend.clone() {
             self.location().cancel_alarm(self.id());
             let (driver, timer) = (self.clone(), self.clone());
@@ -252,20 +314,26 @@ impl Session {
         self.state().until(|state| !state.has_running_jobs()).await;
     }
 
-    /// An error means that the conversation is not completely stored.
+    /// An error means that the conversation is not completely stored, or what a suspend hands over.
     async fn release(&self) -> Result<(), Error> {
+        let mut handed_over = Ok(());
         if self.0.claimed.load(Ordering::SeqCst) {
-            let core = self.core().clone();
+            let (core, began) = (self.core().clone(), tokio::time::Instant::now());
             let release = async move {
                 let _front = core.lane.front().await;
                 // Or a resume might find one of them, and announce it as lost.
                 core.refused_jobs.close();
                 core.refused_jobs.wait().await;
-                core.env.commit_until_stored(&[core.env.release(&core.id)]).await
+                let mut writes = core.state.update(State::take_last_unsaved);
+                writes.push(core.env.release(&core.id));
+                core.env.commit_until_stored(&writes).await
             };
             let released = self.env().wait_or_hand_off(self.env().store_wait(), release).await;
             if released.is_none_or(|released| released.is_err()) {
                 tracing::warn!(session = %self.id(), "the store has not freed the session yet");
+                if self.env().suspension.has_begun() {
+                    handed_over = Err(self.env().store_overdue(began));
+                }
             }
         }
         // Only now are the wakes final: one may have been on its way to the store.
@@ -277,6 +345,6 @@ impl Session {
         let extensions = std::mem::take(&mut *self.0.extensions.lock());
         extensions.into_values().for_each(|value| dispose("a session's extension", value));
         dispose("a backend's control", self.state().update(State::finish_close));
-        self.state().read(State::overdue_write).map_or(Ok(()), Err)
+        self.state().read(State::overdue_write).map_or(handed_over, Err)
     }
 }

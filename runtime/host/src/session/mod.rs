@@ -1,5 +1,7 @@
 //! Floor 8: a session's public handle. What changes about a session is in `state/`.
 
+mod agent_spec;
+mod approvals;
 mod brief;
 mod conversation;
 mod images;
@@ -7,6 +9,7 @@ mod jobs;
 mod lifecycle;
 mod options;
 mod recovery;
+mod role;
 mod runner;
 mod subagent;
 mod updates;
@@ -16,16 +19,18 @@ use std::any::{Any, TypeId};
 use std::collections::HashMap;
 use std::path::Path;
 use std::sync::atomic::AtomicBool;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::Mutex;
 use scopetree::{CloseError, Scope};
 use serde_json::Value;
 use tokio::sync::Semaphore;
 
-pub(crate) use self::lifecycle::{Lineage, Origin};
-use self::options::Approver;
+pub use self::agent_spec::AgentSpec;
+pub(crate) use self::agent_spec::Roster;
+pub(crate) use self::lifecycle::{Fork, Lineage, Origin};
 pub use self::options::SessionOptions;
+use self::role::Role;
 pub use self::runner::{JobContext, Recovered, Runner};
 pub use self::subagent::SubagentSpec;
 use crate::base::{Monitor, SessionId};
@@ -48,6 +53,9 @@ struct Inner {
     claimed: AtomicBool,
     location: Location,
     options: SessionOptions,
+    role: Role,
+    /// The sessions of its subagents.
+    children: Mutex<Vec<Weak<Inner>>>,
     attached: OnceLock<Scope>,
     /// Shared by a top-level session and all its subagents.
     subagents: Arc<Semaphore>,
@@ -70,9 +78,9 @@ impl Session {
         &self.0.location
     }
 
-    /// Its working directory.
+    /// Its working directory: its location's, or the one that a subagent was [given](SubagentSpec::cwd).
     pub fn cwd(&self) -> &Path {
-        self.location().cwd()
+        self.0.role.profile.cwd.as_deref().unwrap_or(self.location().cwd())
     }
 
     /// A scope for whatever should end with the session. Closing it leaves the session open.
@@ -80,14 +88,15 @@ impl Session {
         self.0.attached.get_or_init(|| self.work_scope().child("attached"))
     }
 
-    /// What it has cost since it was opened or resumed, finished subagents included.
+    /// What it has cost so far, with all its subagents. On a store that
+    /// [keeps no values](crate::store::Store::keeps_values), a resume starts from nothing.
     pub fn usage(&self) -> Usage {
         self.state().read(State::usage)
     }
 
     /// Adds to what it and its query have cost, as for a model call that a tool has made.
     pub fn add_usage(&self, usage: Usage) {
-        self.state().update(|state| state.add_usage(usage));
+        self.core().add_usage(usage);
     }
 
     /// Whether a turn is running.
@@ -180,8 +189,17 @@ impl Session {
         &self.0.options
     }
 
-    pub(crate) fn approver(&self) -> Option<Approver> {
-        self.0.options.approver.clone()
+    /// This session and those of its subagents, at any depth.
+    fn tree(&self) -> Vec<Self> {
+        let children: Vec<_> = self.0.children.lock().iter().filter_map(Weak::upgrade).collect();
+        let open = children.into_iter().map(Self).filter(|it| !it.state().read(State::is_closed));
+        [self.clone()].into_iter().chain(open.flat_map(|child| child.tree())).collect()
+    }
+
+    fn adopt(&self, child: &Self) {
+        let mut children = self.0.children.lock();
+        children.retain(|child| child.strong_count() > 0);
+        children.push(Arc::downgrade(&child.0));
     }
 
     fn work_scope(&self) -> &Scope {

@@ -3,14 +3,20 @@ use std::time::Duration;
 
 use futures::FutureExt;
 use futures::future::BoxFuture;
+use serde_json::Value;
 
 use crate::backend::Backend;
-use crate::data::{Approval, ApprovalRequest};
+use crate::base::Error;
+use crate::data::{Approval, ApprovalRequest, Budget};
+use crate::env::Env;
 
 pub(crate) type Approver =
     Arc<dyn Fn(ApprovalRequest) -> BoxFuture<'static, anyhow::Result<Approval>> + Send + Sync>;
 
-/// How a session is run. Its subagents inherit the backend, the approver and the turn limit.
+/// How a session is run. Its subagents inherit the backend, the way of approval and the turn limit.
+///
+/// The agent, the budget and the metadata are stored with the session, so a resume need not repeat
+/// them. They need a store that [keeps values](crate::store::Store::keeps_values).
 #[derive(Clone, Default)]
 #[must_use]
 pub struct SessionOptions {
@@ -20,6 +26,10 @@ pub struct SessionOptions {
     pub(crate) idle_limit: Option<Duration>,
     pub(crate) paused: bool,
     pub(crate) stored_with_first_job: bool,
+    pub(crate) approvals_by_id: bool,
+    pub(crate) agent: Option<String>,
+    pub(crate) budget: Option<Budget>,
+    pub(crate) metadata: Option<Value>,
 }
 
 impl SessionOptions {
@@ -31,6 +41,36 @@ impl SessionOptions {
     /// What answers prompts, such as an [`Agent`](crate::Agent).
     pub fn backend(mut self, backend: impl Backend) -> Self {
         self.backend = Some(Arc::new(backend));
+        self
+    }
+
+    /// Runs it as the [agent](crate::AgentSpec) of this name, whose own backend comes before the one
+    /// here. Resuming another agent's session with it is refused.
+    pub fn agent(mut self, name: impl Into<String>) -> Self {
+        self.agent = Some(name.into());
+        self
+    }
+
+    /// What it may spend with all its subagents, counting what it has spent before a resume.
+    pub fn budget(mut self, budget: Budget) -> Self {
+        self.budget = Some(budget);
+        self
+    }
+
+    /// Data of your own, of at most 64 KiB, such as whose session it is. Listings show it.
+    pub fn metadata(mut self, metadata: Value) -> Self {
+        self.metadata = Some(metadata);
+        self
+    }
+
+    /// Lets a call that needs approval wait for [`answer_approval`](crate::Session::answer_approval),
+    /// where it would be refused for lack of an approver.
+    ///
+    /// The request is stored before its event is shown. After a suspend or a crash, the
+    /// [`Agent`](crate::Agent) of the resumed session waits for it again, under the same id.
+    /// Requests for nested calls, outside calls and a backend's own tools end with their host.
+    pub fn approvals_by_id(mut self) -> Self {
+        self.approvals_by_id = true;
         self
     }
 
@@ -74,11 +114,27 @@ impl SessionOptions {
         self.paused = true;
         self
     }
+
+    /// For resuming sessions that the caller has not named: each stays who it is.
+    pub(crate) fn for_any_session(&self) -> Self {
+        Self { paused: false, agent: None, budget: None, metadata: None, ..self.clone() }
+    }
+
+    pub(super) fn check_store(&self, env: &Env) -> Result<(), Error> {
+        let features = [
+            (self.agent.is_some(), "a named agent"),
+            (self.budget.is_some(), "a budget"),
+            (self.metadata.is_some(), "a session's metadata"),
+            (self.approvals_by_id, "approval by id"),
+        ];
+        features.iter().filter(|(is_used, _)| *is_used).try_for_each(|it| env.require_values(it.1))
+    }
 }
 
 impl std::fmt::Debug for SessionOptions {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("SessionOptions")
+            .field("agent", &self.agent)
             .field("max_turns", &self.max_turns)
             .field("idle_limit", &self.idle_limit)
             .finish_non_exhaustive()

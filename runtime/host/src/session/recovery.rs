@@ -139,7 +139,7 @@ async fn recover_job(session: &Session, mut record: JobRecord) -> Result<(), Err
 
 async fn runner_for(session: &Session, record: &JobRecord) -> Option<Arc<dyn Runner>> {
     let name = record.runner.as_deref()?;
-    match session.subagent_runner(name) {
+    match session.subagent_runner(record) {
         Some(runner) => Some(runner),
         None => session.location().runner(name).await,
     }

@@ -82,6 +82,6 @@ impl Session {
                 "a wake needs a prompt of 1 to {PROMPT_BYTES} bytes"
             )));
         }
-        spec.resolve(self.id(), self.cwd().to_owned(), self.env().clock.now_ms())
+        spec.resolve(self.id(), self.location().cwd().to_owned(), self.env().clock.now_ms())
     }
 }

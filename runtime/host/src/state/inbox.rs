@@ -22,6 +22,8 @@ pub(super) struct Inbox {
     marks: Marks,
     /// Input was stored only after its turn had failed, and still calls for one (rule 5).
     pub(super) stored_unanswered: bool,
+    /// A turn that an earlier host began is to go on.
+    pub(super) resumes_turn: bool,
 }
 
 /// Two counters that tell what has happened to the inbox since an earlier moment.
@@ -33,7 +35,7 @@ pub(super) struct Marks {
 
 #[derive(Clone)]
 pub(super) struct Prompt {
-    number: u64,
+    pub(super) number: u64,
     pub(super) text: String,
     pub(super) images: Vec<Image>,
     of_query: bool,
@@ -76,6 +78,7 @@ impl Inbox {
     /// Keeps everything, but lets none of it start a turn.
     pub(super) fn defer_all(&mut self) {
         self.stored_unanswered = false;
+        self.resumes_turn = false;
         self.prompts.iter_mut().for_each(|prompt| prompt.starts_turn = false);
         self.wakes.iter_mut().filter(|wake| wake.due).for_each(|wake| wake.starts_turn = false);
         self.defer_notices();
@@ -84,6 +87,11 @@ impl Inbox {
     pub(super) fn defer_notices(&mut self) {
         self.updates.defer();
         self.notices.iter_mut().for_each(|notice| notice.starts_turn = false);
+    }
+
+    /// Lets the notices from before a resume start a turn.
+    pub(super) fn hasten_notices(&mut self) {
+        self.notices.iter_mut().for_each(|notice| notice.starts_turn = true);
     }
 
     pub(super) fn marks(&self) -> Marks {
@@ -103,10 +111,25 @@ impl Inbox {
         self.marks.deliveries += 1;
     }
 
-    pub(super) fn add_prompt(&mut self, text: String, images: Vec<Image>, of_query: bool) {
+    /// Returns the prompt's number.
+    pub(super) fn add_prompt(&mut self, text: String, images: Vec<Image>, of_query: bool) -> u64 {
         self.marks.prompts_sent += 1;
         let number = self.marks.prompts_sent;
         self.prompts.push_back(Prompt { number, text, images, of_query, starts_turn: true });
+        number
+    }
+
+    pub(super) fn has_queued(&self, number: u64) -> bool {
+        self.prompts.iter().any(|prompt| prompt.number == number)
+    }
+
+    pub(super) fn withdraw_prompt(&mut self, number: u64) {
+        self.prompts.retain(|prompt| prompt.number != number);
+    }
+
+    /// The numbers and texts of the prompts that belong to no query.
+    pub(super) fn sent_prompts(&self) -> impl Iterator<Item = (u64, &str)> {
+        self.prompts.iter().filter(|it| !it.of_query).map(|it| (it.number, it.text.as_str()))
     }
 
     pub(super) fn prompts(&self) -> &VecDeque<Prompt> {
@@ -160,6 +183,8 @@ impl Inbox {
     }
 
     fn has_prompt(&self) -> bool {
-        self.stored_unanswered || self.prompts.iter().any(|prompt| prompt.starts_turn)
+        self.stored_unanswered
+            || self.resumes_turn
+            || self.prompts.iter().any(|prompt| prompt.starts_turn)
     }
 }

@@ -27,6 +27,10 @@ impl Input {
             .filter(|text| !text.trim().is_empty())
     }
 
+    pub(crate) fn prompt_numbers(&self) -> Vec<u64> {
+        self.prompts.iter().map(|prompt| prompt.number).collect()
+    }
+
     pub(crate) fn images(&self) -> impl Iterator<Item = &Image> {
         self.prompts.iter().flat_map(|prompt| &prompt.images)
     }
@@ -40,7 +44,7 @@ impl Input {
 
 impl State {
     pub(crate) fn send(&mut self, prompt: String) -> Result<(), Error> {
-        self.admit_prompt(prompt, Vec::new(), false)
+        self.admit_prompt(prompt, Vec::new(), false).map(drop)
     }
 
     pub(super) fn admit_prompt(
@@ -48,7 +52,7 @@ impl State {
         text: String,
         images: Vec<Image>,
         of_query: bool,
-    ) -> Result<(), Error> {
+    ) -> Result<u64, Error> {
         self.refuse_if_closing()?;
         if !self.setup.has_backend {
             let message = "this session has no backend to answer a prompt";
@@ -63,8 +67,7 @@ impl State {
             return Err(Error::limit("queued prompts", queued_prompts, advice));
         }
         self.paused = false;
-        self.inbox.add_prompt(text, images, of_query);
-        Ok(())
+        Ok(self.inbox.add_prompt(text, images, of_query))
     }
 
     /// All waiting input, unless the turn is being cut off and so would never answer it.

@@ -6,13 +6,17 @@
 //!
 //! The order of locks is a session, then its subagents' sessions, then a job or a query's queue.
 
+mod approvals;
 mod event_log;
+mod handover;
 mod hold;
 mod inbox;
 mod input;
 mod jobs;
 mod query;
 mod queue;
+mod saving;
+mod spending;
 mod storing;
 mod timed_hold;
 mod tree;
@@ -24,8 +28,10 @@ use std::sync::Arc;
 
 use scopetree::Scope;
 
+use self::approvals::Approvals;
 pub use self::event_log::Cursor;
 use self::event_log::EventLog;
+use self::handover::Handover;
 use self::hold::Signal;
 use self::inbox::Inbox;
 pub(crate) use self::input::Input;
@@ -33,12 +39,15 @@ use self::jobs::Jobs;
 use self::query::ActiveQuery;
 pub(crate) use self::query::Outlook;
 pub(crate) use self::queue::{Queue, SharedQueue};
+use self::saving::Saved;
+use self::spending::Spending;
 use self::tree::Subagent;
 use self::turn::Turn;
 pub(crate) use self::updates::UpdateBatch;
-use crate::base::{Error, Limits, SessionId};
-use crate::data::{ToolUse, Usage};
+use crate::base::{Error, Limits, SessionId, Suspension};
+use crate::data::Budget;
 use crate::job::{Control, Job};
+use crate::store::own_values::Profile;
 
 pub(crate) struct State {
     setup: Setup,
@@ -52,10 +61,13 @@ pub(crate) struct State {
     inbox: Inbox,
     log: EventLog,
     query: Option<ActiveQuery>,
-    usage: Usage,
+    profile: Profile,
+    spending: Spending,
+    handover: Handover,
+    /// `None` while the session saves no values: it is not loaded, or its store keeps none.
+    saved: Option<Saved>,
     subagents: Vec<Subagent>,
-    /// The calls that wait for the approver.
-    approvals: Vec<ToolUse>,
+    approvals: Approvals,
     /// Why each write to the conversation that is past the store deadline is not stored yet.
     overdue_writes: Vec<Error>,
     /// Tool calls from outside a turn: those in flight, and all that were ever made.
@@ -70,6 +82,8 @@ pub(crate) struct Setup {
     pub(crate) limits: Limits,
     pub(crate) has_backend: bool,
     pub(crate) max_turns: Option<u32>,
+    pub(crate) budget_of_agent: Budget,
+    pub(crate) suspension: Suspension,
 }
 
 /// What a transition has cut off, for its caller to stop.
@@ -84,7 +98,7 @@ pub(crate) struct ToStop {
 pub(crate) struct Activity(u64, u64);
 
 impl State {
-    pub(crate) fn new(setup: Setup, paused: bool, now_ms: u64) -> Self {
+    pub(crate) fn new(setup: Setup, profile: Profile, paused: bool, now_ms: u64) -> Self {
         Self {
             log: EventLog::new(now_ms, setup.limits.replay_events),
             setup,
@@ -95,23 +109,15 @@ impl State {
             jobs: Jobs::default(),
             inbox: Inbox::default(),
             query: None,
-            usage: Usage::default(),
+            profile,
+            spending: Spending::default(),
+            handover: Handover::default(),
+            saved: None,
             subagents: Vec::new(),
-            approvals: Vec::new(),
+            approvals: Approvals::default(),
             overdue_writes: Vec::new(),
             outside_calls: 0,
             outside_calls_made: 0,
-        }
-    }
-
-    pub(crate) fn usage(&self) -> Usage {
-        self.usage
-    }
-
-    pub(crate) fn add_usage(&mut self, usage: Usage) {
-        self.usage += usage;
-        if let Some(query) = &mut self.query {
-            query.usage += usage;
         }
     }
 

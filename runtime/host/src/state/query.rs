@@ -14,7 +14,9 @@ use super::timed_hold::TimedHold;
 use super::tree::{Aftermath, Fate};
 use super::{SharedQueue, State, ToStop};
 use crate::base::{Error, ErrorCode, millis};
-use crate::data::{Ceiling, Event, HoldInfo, JobKind, Outcome, QueryOptions, Released, Usage};
+use crate::data::{
+    AnswerFormat, Ceiling, Event, HoldInfo, JobKind, Outcome, QueryOptions, Released, Usage,
+};
 
 pub(super) struct ActiveQuery {
     hold: TimedHold,
@@ -30,6 +32,7 @@ pub(super) struct ActiveQuery {
     /// Those of the session and of all its subagents (rule 4).
     pub(super) model_calls: u32,
     pub(super) usage: Usage,
+    format: Option<AnswerFormat>,
 }
 
 impl ActiveQuery {
@@ -81,6 +84,7 @@ impl State {
             ends_on_store_failure: options.ends_on_store_failure,
             model_calls: 0,
             usage: Usage::default(),
+            format: options.format.clone(),
         });
         self.emit(Event::Started { session: self.setup.session.clone() });
         for warning in self.jobs.unfollowed.iter().map(not_followed).collect::<Vec<_>>() {
@@ -98,6 +102,10 @@ impl State {
     /// The running query's ceiling, or else the default.
     pub(crate) fn ceiling(&self) -> Ceiling {
         self.query.as_ref().map(|query| query.hold.ceiling).unwrap_or_default()
+    }
+
+    pub(crate) fn answer_format(&self) -> Option<AnswerFormat> {
+        self.query.as_ref()?.format.clone()
     }
 
     pub(crate) fn is_holding(&self) -> bool {
@@ -238,10 +246,16 @@ impl State {
             verdict.released = Released::Ended;
             verdict.error = Some(Error::new(ErrorCode::Unsupported, not_followed(job)));
         }
+        let lacks_value = query.format.is_some() && verdict.terminal.value.is_none();
+        if lacks_value && verdict.released == Released::Settled && !verdict.terminal.is_error {
+            verdict.released = Released::Ended;
+            verdict.error = Some(Error::invalid("the answer does not fit the schema"));
+        }
         let aftermath = query.aftermath.unwrap_or_default();
         let event = Event::Result(Box::new(Outcome {
             session: self.setup.session.clone(),
             text: verdict.terminal.text,
+            value: verdict.terminal.value,
             is_error: verdict.terminal.is_error,
             released: verdict.released,
             abandoned: aftermath.abandoned,

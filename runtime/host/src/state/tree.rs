@@ -43,26 +43,16 @@ impl State {
         self.subagents.retain(|subagent| subagent.job.id() != job.id());
     }
 
-    pub(crate) fn approval_asked(&mut self, call: &ToolUse) {
-        self.approvals.push(call.clone());
-    }
-
-    pub(crate) fn approval_ended(&mut self, call: &ToolUse) {
-        if let Some(index) = self.approvals.iter().position(|waiting| waiting == call) {
-            self.approvals.remove(index);
-        }
-    }
-
     /// Adds this session and its subagents to `aftermath`.
     pub(super) fn survey(&self, fate: Fate, aftermath: &mut Aftermath) {
         if fate.held_query {
             aftermath.abandoned.extend(self.task_ids());
             aftermath.abandoned.extend(self.unfollowed_tasks().cloned());
-            aftermath.unapproved.extend(self.approvals.iter().cloned());
+            aftermath.unapproved.extend(self.approvals.pending().map(|it| it.call.clone()));
         }
         aftermath.left_running.extend(self.jobs.unfollowed.iter().map(|it| it.status.job.clone()));
         for job in &self.jobs.live {
-            if job.is_detached() {
+            if job.outlives_session() {
                 aftermath.left_running.push(job.id().clone());
             } else if fate.closes && !(fate.held_query && job.is_task()) {
                 aftermath.stopped.push(job.id().clone());

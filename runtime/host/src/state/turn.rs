@@ -45,7 +45,8 @@ impl State {
 
     pub(crate) fn wants_turn(&self) -> bool {
         let stopping = self.closing || self.query.as_ref().is_some_and(ActiveQuery::is_stopping);
-        !stopping && !self.paused && self.overdue_writes.is_empty() && self.inbox.wants_turn()
+        let waits = self.paused || self.handover.winds_up;
+        !stopping && !waits && self.overdue_writes.is_empty() && self.inbox.wants_turn()
     }
 
     pub(crate) fn expects_another_turn(&self) -> bool {
@@ -68,6 +69,7 @@ impl State {
     ) -> Option<Arc<dyn Control>> {
         let error = error.filter(|_| !stopped_by_host);
         if std::mem::take(&mut self.turn.running) || error.is_some() {
+            self.close_turn();
             let why = self.turn.failure.as_ref().or(error.as_ref());
             let text = why.map_or("the turn was cut off".into(), Error::to_string);
             let session = self.setup.session.clone();
@@ -96,6 +98,7 @@ impl State {
 
     pub(crate) fn turn_started(&mut self) {
         self.turn.backend_idle = false;
+        self.inbox.resumes_turn = false;
         if !std::mem::replace(&mut self.turn.running, true) {
             self.log.push(Event::TurnStarted { session: self.setup.session.clone() });
         }
@@ -103,6 +106,8 @@ impl State {
     }
 
     pub(crate) fn turn_ended(&mut self, terminal: Terminal) {
+        self.close_turn();
+        self.withdraw_unclaimed_approvals();
         self.turn.running = false;
         self.turn.backend_idle = false;
         self.log.push(Event::TurnEnded {
@@ -119,7 +124,7 @@ impl State {
     }
 
     /// Counts one of this session's model calls, or refuses it and ends the query by `ending` (rule 4).
-    /// `of_tree` is the answer of the top-level session, if this one is a subagent.
+    /// `of_tree` is the answer of the sessions above it, if it is a subagent.
     pub(crate) fn count_model_call(
         &mut self,
         of_tree: Result<(), Error>,
@@ -127,13 +132,15 @@ impl State {
     ) -> Result<(), Error> {
         let limit = self.setup.max_turns.unwrap_or(DEFAULT_MAX_TURNS);
         let counted = of_tree
-            .and_then(|()| self.count_in_query())
+            .and_then(|()| self.count_call_of_tree())
             .and_then(|()| count(&mut self.turn.model_calls, limit));
         counted.inspect_err(|error| ending(self, error.clone()))
     }
 
-    /// Counts a model call of this session's tree against its query, if a limit was set.
-    pub(crate) fn count_in_query(&mut self) -> Result<(), Error> {
+    /// Holds a model call of this session's tree against its budget, and against its query if a
+    /// limit was set.
+    pub(crate) fn count_call_of_tree(&mut self) -> Result<(), Error> {
+        self.check_budget()?;
         match (&mut self.query, self.setup.max_turns) {
             (Some(query), Some(limit)) => count(&mut query.model_calls, limit),
             _ => Ok(()),

@@ -4,7 +4,9 @@
 //! acknowledged. So an ending cannot be stored without its notice, or announced twice.
 
 mod memory;
+pub(crate) mod own_values;
 mod record;
+mod session_info;
 mod session_query;
 mod value;
 
@@ -15,6 +17,7 @@ use async_trait::async_trait;
 pub use self::memory::MemoryStore;
 pub(crate) use self::record::SUBAGENT_RUNNER;
 pub use self::record::{Claim, JobFilter, JobQuery, JobRecord, Retention, SessionRecord, Write};
+pub use self::session_info::SessionInfo;
 pub use self::session_query::SessionQuery;
 pub use self::value::{ValueKey, ValueQuery, ValueRecord};
 use crate::base::{Error, ErrorCode, HostId, JobId, SessionId};

@@ -9,7 +9,7 @@ use scopetree::Scope;
 use super::ToolCall;
 use super::reply::Step;
 use crate::base::{Error, ErrorCode, describe, nearest, shorten, within};
-use crate::data::{Approval, ApprovalRequest, Checked, Decision, ToolResult, ToolUse, weight_of};
+use crate::data::{ApprovalRequest, Checked, Decision, ToolResult, ToolUse, weight_of};
 use crate::driver::Receipt;
 use crate::plugin::Lease;
 use crate::session::Session;
@@ -87,21 +87,8 @@ pub(crate) async fn approve(
     reason: String,
     needs_person: bool,
 ) -> Result<(), Error> {
-    let Some(approver) = session.approver() else { return Err(denied(reason)) };
-    struct Waiting<'a>(&'a Session, ToolUse);
-    impl Drop for Waiting<'_> {
-        fn drop(&mut self) {
-            self.0.state().update(|state| state.approval_ended(&self.1));
-        }
-    }
-    session.state().update(|state| state.approval_asked(&call));
-    let _waiting = Waiting(session, call.clone());
     let request = ApprovalRequest { session: session.id().clone(), call, reason, needs_person };
-    match scope.scoped("approval", async |_| approver(request).await).await {
-        Ok(Approval::Allow) => Ok(()),
-        Ok(Approval::Deny(reason)) => Err(denied(reason)),
-        Err(cause) => Err(denied(format!("the approver failed: {}", cause.summary()))),
-    }
+    session.approve(scope, request).await
 }
 
 /// Shows the result of a call that a backend ran itself to the hooks.
@@ -227,6 +214,7 @@ impl CallInFlight {
     /// Also says whether the approver agreed to it.
     async fn admit(&self, ask: Option<String>) -> Result<(Lease, ToolUse, bool), Error> {
         let original = self.seen.lock().0.clone();
+        self.session().permit(&original.tool)?;
         let mut approved: Option<ToolUse> = None;
         let mut lease = self.enter().await;
         loop {

@@ -4,11 +4,15 @@
 #[path = "../../src/agent/mod.rs"]
 #[allow(dead_code, unreachable_pub, unused_imports)]
 mod agent_outside;
+mod agents;
+mod approvals;
 mod bounds;
 mod brief_form;
+mod budgets;
 mod calls;
 mod compaction;
 mod containment;
+mod deploys;
 mod floors;
 mod foreign;
 mod hold;
@@ -16,6 +20,7 @@ mod images;
 mod inspection;
 mod jobs;
 mod limits;
+mod listing;
 mod model_requests;
 mod notices;
 mod outcomes;
@@ -28,6 +33,7 @@ mod stress;
 mod subagents;
 mod support;
 mod tools;
+mod typed_answers;
 
 // What `agent_outside` imports from its crate.
 use scopetree_host::*;

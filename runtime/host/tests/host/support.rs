@@ -181,9 +181,12 @@ pub(crate) fn count_scopes(test: &TestHost, name: &str) -> usize {
 }
 
 /// A store whose commits can be made to fail, before or after they are applied, or to be slow.
+///
+/// By default it has only the methods of the first release.
 #[derive(Clone, Default)]
 pub(crate) struct Flaky {
     store: MemoryStore,
+    keeps_values: bool,
     pub(crate) down: Arc<AtomicBool>,
     pub(crate) loses_replies: Arc<AtomicBool>,
     pub(crate) slow: Arc<AtomicBool>,
@@ -192,12 +195,16 @@ pub(crate) struct Flaky {
 }
 
 impl Flaky {
+    pub(crate) fn with_values() -> Self {
+        Self { keeps_values: true, ..Self::default() }
+    }
+
     /// Ends `host` as a crash would, with no further write, and returns the next host's store.
     pub(crate) async fn crash(&self, host: &Host) -> Self {
         self.down.store(true, Ordering::SeqCst);
         let _ = host.close().await;
         self.leave(host.id()).await.unwrap();
-        Self { store: self.store.clone(), ..Self::default() }
+        Self { store: self.store.clone(), keeps_values: self.keeps_values, ..Self::default() }
     }
 }
 
@@ -205,6 +212,8 @@ impl Flaky {
 impl Store for Flaky {
     async fn commit(&self, writes: &[Write]) -> anyhow::Result<()> {
         anyhow::ensure!(!self.down.load(Ordering::SeqCst), "disk on fire");
+        let is_value = |write: &Write| matches!(write, Write::PutValue(_) | Write::RemoveValue(_));
+        anyhow::ensure!(self.keeps_values || !writes.iter().any(is_value), "an unknown write");
         if self.hangs.load(Ordering::SeqCst) {
             std::future::pending::<()>().await;
         }
@@ -241,6 +250,13 @@ impl Store for Flaky {
     }
     async fn due_wakes(&self, cwd: &Path, by_ms: u64) -> anyhow::Result<Vec<Wake>> {
         self.store.due_wakes(cwd, by_ms).await
+    }
+    fn keeps_values(&self) -> bool {
+        self.keeps_values
+    }
+    async fn values(&self, query: &ValueQuery) -> anyhow::Result<Vec<ValueRecord>> {
+        anyhow::ensure!(self.keeps_values, "an unknown call");
+        self.store.values(query).await
     }
     async fn prune(&self, retention: &Retention, now_ms: u64) -> anyhow::Result<Vec<JobId>> {
         self.store.prune(retention, now_ms).await
@@ -289,6 +305,30 @@ pub(crate) fn delegate(prompt: &str, foreground: bool) -> ModelReply {
 pub(crate) async fn labelled(host: &Host, label: &str) -> Vec<JobId> {
     let jobs = host.store().jobs(&JobQuery::new(JobFilter::All)).await.unwrap();
     jobs.into_iter().filter(|job| job.status.label == label).map(|job| job.status.job).collect()
+}
+
+/// `reply`, at a cost of this many tokens.
+pub(crate) fn costing(tokens: u64, mut reply: ModelReply) -> ModelReply {
+    reply.usage = Usage::new(tokens, 0);
+    reply
+}
+
+/// Asks about every call of `risky`, which notes its calls in `ran`. `outer` calls it in turn.
+pub(crate) fn risky(ran: &Log) -> PluginEntry {
+    let ran = ran.clone();
+    PluginEntry::from_fn("risky", async move |plugin: Activation| {
+        plugin.before_call(async |_, call: ToolUse| {
+            Ok(if call.tool == "risky" {
+                Decision::Ask("it is risky".into())
+            } else {
+                Decision::Allow
+            })
+        })?;
+        plugin.tool(Tool::new("outer", "", async |call, _: NoArguments| {
+            Ok(call.call_tool("risky", no_input()).await.output)
+        }))?;
+        Ok(plugin.tool(Tool::new("risky", "", async move |_, _: NoArguments| ran.note("risky")))?)
+    })
 }
 
 pub(crate) fn no_input() -> Value {

@@ -115,6 +115,8 @@ impl Observer {
                 () = work.drained() => {}
                 () = self.scope.closed() => {}
             }
+        } else if self.env().suspension.has_begun() && self.job.forget_recoveries() {
+            self.job.store_running(self.env(), self.env().store_wait()).await;
         }
         self.close_scope().await;
         Ok(())

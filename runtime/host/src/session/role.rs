@@ -1,0 +1,236 @@
+//! Who a session is: its agent, the tools that it may use, its budget and its metadata.
+
+use serde_json::Value;
+
+use super::{AgentSpec, Origin, Roster, Session, SessionOptions};
+use crate::base::{Error, ErrorCode, SessionId, contain, nearest, shorten};
+use crate::data::{Budget, Offer, weight_of};
+use crate::location::Location;
+use crate::state::State;
+use crate::store::own_values::{Ancestor, Profile};
+
+const METADATA_BYTES: usize = 64 << 10;
+
+/// Settled before a session opens.
+#[derive(Clone, Default)]
+pub(crate) struct Role {
+    pub(super) profile: Profile,
+    pub(super) agent: Option<AgentSpec>,
+    /// The agents of the sessions above it, whose tool lists bind it too.
+    superiors: Vec<AgentSpec>,
+}
+
+impl Role {
+    /// Works out the role of a session that is to be opened, and completes `options` from it.
+    pub(super) async fn cast(
+        location: &Location,
+        origin: &Origin,
+        options: &mut SessionOptions,
+    ) -> Result<Self, Error> {
+        let env = location.env();
+        let created_ms = Some(env.clock.now_ms());
+        let mut profile = match origin {
+            Origin::Inspected(_) => return Ok(Self::default()),
+            Origin::Subagent { role, .. } => return Ok(Self::clone(role)),
+            Origin::New => Profile { created_ms, ..Profile::default() },
+            Origin::Fork(fork) => {
+                let Profile { agent, budget, metadata, title, .. } = env.profile(&fork.of).await?;
+                let forked_from = Some(fork.of.clone());
+                Profile {
+                    agent,
+                    budget,
+                    metadata,
+                    title,
+                    created_ms,
+                    forked_from,
+                    ..Profile::default()
+                }
+            }
+            Origin::Stored(lineage) => {
+                let profile = env.profile(&lineage.id).await?;
+                refuse_another_agent(&lineage.id, &profile, options)?;
+                profile
+            }
+        };
+        options.check_store(env)?;
+        profile.agent = options.agent.take().or(profile.agent);
+        profile.budget = options.budget.take().unwrap_or_default().or(profile.budget);
+        profile.metadata = options.metadata.take().map_or(Ok(profile.metadata), bounded)?;
+
+        let mut role = Self { profile, ..Self::default() };
+        for name in role.profile.ancestors.iter().filter_map(|ancestor| ancestor.agent.as_ref()) {
+            role.superiors.push(find_agent(location, name).await?);
+        }
+        if let Some(name) = &role.profile.agent {
+            let agent = find_agent(location, name).await?;
+            options.backend = agent.backend.clone().or(options.backend.take());
+            options.max_turns = options.max_turns.or(agent.max_turns);
+            role.agent = Some(agent);
+        }
+        check_budget(role.budget(), options)?;
+        Ok(role)
+    }
+
+    /// The role of a new subagent of `parent`: the agent called `name`, or else the parent's own.
+    pub(super) async fn under(parent: &Session, name: Option<&str>) -> Result<Self, Error> {
+        let (own, location) = (&parent.0.role, parent.location());
+        let agent = match name {
+            Some(name) => Some(find_agent(location, name).await?),
+            None => own.agent.clone(),
+        };
+        let mut ancestors = own.profile.ancestors.clone();
+        ancestors.push(Ancestor { session: parent.id().clone(), agent: own.profile.agent.clone() });
+        let profile = Profile {
+            agent: agent.as_ref().map(|agent| agent.name.clone()),
+            ancestors,
+            cwd: own.profile.cwd.clone(),
+            metadata: parent.metadata(),
+            created_ms: Some(parent.env().clock.now_ms()),
+            ..Profile::default()
+        };
+        let superiors = own.superiors.iter().chain(&own.agent).cloned().collect();
+        Ok(Self { profile, agent, superiors })
+    }
+
+    pub(super) fn budget_of_agent(&self) -> Budget {
+        self.agent.as_ref().map(|agent| agent.budget).unwrap_or_default()
+    }
+
+    pub(super) fn budget(&self) -> Budget {
+        self.profile.budget.or(self.budget_of_agent())
+    }
+
+    /// The nearest agent whose list lacks `tool`.
+    fn barring(&self, tool: &str) -> Option<&AgentSpec> {
+        self.agent.iter().chain(self.superiors.iter().rev()).find(|agent| !agent.allows(tool))
+    }
+}
+
+impl Session {
+    /// The name of its [agent](AgentSpec). A subagent that was given none has its parent's.
+    pub fn agent(&self) -> Option<&str> {
+        self.0.role.profile.agent.as_deref()
+    }
+
+    /// How its agent's system prompt starts, if that has one of its own.
+    pub fn system_prompt(&self) -> Option<&str> {
+        self.0.role.agent.as_ref()?.system.as_deref()
+    }
+
+    /// Whether its agent's list, and those of the agents above it, let it call `tool`.
+    pub fn may_call(&self, tool: &str) -> bool {
+        self.0.role.barring(tool).is_none()
+    }
+
+    /// Whether any such list limits its tools.
+    pub fn has_tool_list(&self) -> bool {
+        let Role { agent, superiors, .. } = &self.0.role;
+        agent.iter().chain(superiors).any(|agent| agent.tools.is_some())
+    }
+
+    /// Its location's [offer](Location::offer), with only the tools that it may call. The
+    /// instructions also name the agents that it can start, and a directory of its own.
+    pub async fn offer(&self) -> Offer {
+        let mut offer = self.location().offer().await;
+        offer.tools.retain(|tool| self.may_call(&tool.name));
+        if offer.tools.iter().any(|tool| tool.name == "subagent") {
+            let describe = |it: &AgentSpec| format!("\n- {}: {}", it.name, it.description);
+            let listed: String = agents(self.location()).await.iter().map(describe).collect();
+            let heading = "The subagent tool takes these names as `agent`:";
+            offer.instructions.extend((!listed.is_empty()).then(|| format!("{heading}{listed}")));
+        }
+        if let Some(cwd) = &self.0.role.profile.cwd {
+            offer.instructions.push(format!("Your own working directory is {cwd:?}."));
+        }
+        offer
+    }
+
+    /// Its own limits, and for those that it lacks, its agent's.
+    pub fn budget(&self) -> Budget {
+        self.state().read(State::budget)
+    }
+
+    /// Replaces its own limits, as to let it go on once they are spent.
+    ///
+    /// They are stored before this returns. Past the store deadline this is an error, and the host
+    /// goes on trying.
+    pub async fn set_budget(&self, budget: Budget) -> Result<(), Error> {
+        check_budget(budget, self.options())?;
+        self.change_profile("a budget", |state| state.set_budget(budget)).await
+    }
+
+    /// The embedder's data, or null. A subagent starts with its parent's.
+    pub fn metadata(&self) -> Value {
+        self.state().read(|state| state.profile().metadata.clone())
+    }
+
+    /// Replaces its metadata, of at most 64 KiB, and stores that like a [budget](Self::set_budget).
+    pub async fn set_metadata(&self, metadata: Value) -> Result<(), Error> {
+        let metadata = bounded(metadata)?;
+        self.change_profile("a session's metadata", |state| state.set_metadata(metadata)).await
+    }
+
+    pub(crate) fn permit(&self, tool: &str) -> Result<(), Error> {
+        let Some(agent) = self.0.role.barring(tool) else { return Ok(()) };
+        let message =
+            format!("{:?} is not among the tools of agent {:?}", shorten(tool, 64), agent.name);
+        Err(Error::new(ErrorCode::Denied, message))
+    }
+
+    async fn change_profile(
+        &self,
+        what: &str,
+        change: impl FnOnce(&mut State),
+    ) -> Result<(), Error> {
+        self.env().require_values(what)?;
+        self.store_once().await?;
+        self.state().update(|state| state.refuse_unless_saving().map(|()| change(state)))?;
+        self.core().save().await
+    }
+}
+
+/// Refuses a budget that is malformed, or that the backend in `options` cannot be held to.
+pub(super) fn check_budget(budget: Budget, options: &SessionOptions) -> Result<(), Error> {
+    budget.validate()?;
+    let lacks_price = || options.backend.as_ref().is_some_and(|backend| backend.lacks_price());
+    budget.check_price(contain("`Backend::lacks_price`", lacks_price).unwrap_or(true))
+}
+
+fn bounded(metadata: Value) -> Result<Value, Error> {
+    if weight_of(&metadata) > METADATA_BYTES {
+        return Err(Error::limit("bytes of metadata", METADATA_BYTES, "store a key to the rest"));
+    }
+    Ok(metadata)
+}
+
+fn refuse_another_agent(
+    id: &SessionId,
+    stored: &Profile,
+    options: &SessionOptions,
+) -> Result<(), Error> {
+    match (&stored.agent, &options.agent) {
+        (Some(stored), Some(asked)) if stored != asked => Err(Error::invalid(format!(
+            "session {id} belongs to agent {stored:?}, not to {:?}",
+            shorten(asked, 64)
+        ))),
+        _ => Ok(()),
+    }
+}
+
+async fn agents(location: &Location) -> Vec<AgentSpec> {
+    location.env().services.get::<Roster>().map(|roster| roster.0.clone()).unwrap_or_default()
+}
+
+async fn find_agent(location: &Location, name: &str) -> Result<AgentSpec, Error> {
+    let mut agents = agents(location).await;
+    if let Some(place) = agents.iter().position(|agent| agent.name == name) {
+        return Ok(agents.swap_remove(place));
+    }
+    let names: Vec<_> = agents.iter().map(|agent| agent.name.as_str()).collect();
+    let hint = match nearest(name, names.iter().copied()) {
+        Some(near) => format!("did you mean {near:?}?"),
+        None if names.is_empty() => "no agents are defined".to_owned(),
+        None => format!("the agents are {}", names.join(", ")),
+    };
+    Err(Error::invalid(format!("there is no agent {:?}; {hint}", shorten(name, 64))))
+}

@@ -1,0 +1,89 @@
+//! Passing a session from a host that is suspended, or has died, to the next one.
+
+use super::State;
+use crate::data::Message;
+use crate::store::own_values::Presence;
+
+#[derive(Default)]
+pub(super) struct Handover {
+    /// The conversation has input that no turn has finished with.
+    in_turn: bool,
+    /// An earlier host left the session open, and nobody has asked this one to carry on.
+    was_left_open: bool,
+    /// It has been opened completely. One whose resume fails is still left open.
+    opened: bool,
+    closed: bool,
+    /// A suspend waits for the running step to end, and no other starts.
+    pub(super) winds_up: bool,
+    /// The backend waits for a next step, which it will not get.
+    is_parked: bool,
+}
+
+impl Handover {
+    pub(super) fn restore(&mut self, stored: Option<Presence>) {
+        self.was_left_open = stored.is_some();
+        self.in_turn = stored.is_some_and(|presence| presence.in_turn);
+    }
+
+    pub(super) fn presence(&self) -> Option<Presence> {
+        (!self.closed).then_some(Presence { in_turn: self.in_turn })
+    }
+
+    pub(super) fn message_stored(&mut self, message: &Message) {
+        self.in_turn = !matches!(message, Message::Assistant { calls, .. } if calls.is_empty());
+    }
+
+    pub(super) fn closed_on_purpose(&mut self) {
+        self.closed = self.opened || !self.was_left_open;
+    }
+}
+
+impl State {
+    pub(crate) fn opened(&mut self) {
+        self.handover.opened = true;
+    }
+
+    pub(crate) fn was_opened(&self) -> bool {
+        self.handover.opened && !self.is_closing()
+    }
+
+    /// A turn is over, however it ended. One that a suspend cut off is left for the next host.
+    pub(super) fn close_turn(&mut self) {
+        self.handover.in_turn &= self.setup.suspension.has_begun();
+    }
+
+    /// Gives a turn to what the earlier host left unanswered. Says whether it had left the session.
+    pub(crate) fn carry_on(&mut self) -> bool {
+        if !std::mem::take(&mut self.handover.was_left_open) {
+            return false;
+        }
+        self.paused = false;
+        self.inbox.resumes_turn |= self.handover.in_turn && !self.turn.running;
+        self.inbox.hasten_notices();
+        true
+    }
+
+    pub(crate) fn wind_up(&mut self) {
+        self.handover.winds_up = true;
+    }
+
+    pub(crate) fn winds_up(&self) -> bool {
+        self.handover.winds_up
+    }
+
+    /// Says whether the backend must wait here, since the host is about to be suspended.
+    pub(crate) fn park(&mut self) -> bool {
+        self.handover.is_parked = self.handover.winds_up;
+        self.handover.is_parked
+    }
+
+    /// Whether a suspend would now cut off nothing but waits, which the next host can take up.
+    pub(crate) fn is_at_rest(&self) -> bool {
+        let calls = self.approvals.calls.len() + self.outside_calls;
+        let awaited = self.jobs.live.iter().filter(|job| job.is_watched() && job.is_recoverable());
+        let waits = self.approvals.waiting() + awaited.count();
+        let asks_model =
+            self.turn.running && !self.handover.is_parked && self.approvals.calls.is_empty();
+        self.is_closed() || !asks_model && calls <= waits
+    }
+}
