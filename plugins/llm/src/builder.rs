@@ -12,6 +12,8 @@ use crate::{Llm, Price, catalogue};
 
 /// The Messages API needs a limit, also for a model that the catalogue does not list.
 const UNLISTED_MAX_TOKENS: u32 = 64_000;
+/// What the formats call the limit of a reply.
+const LIMIT_FIELDS: [&str; 3] = ["max_tokens", "max_completion_tokens", "max_output_tokens"];
 /// The fields that make a request what it is.
 const OWN_FIELDS: [&str; 5] = ["messages", "input", "system", "instructions", "stream"];
 
@@ -163,15 +165,23 @@ impl LlmBuilder {
         self
     }
 
-    /// Checks the options and reads the key. It makes no request.
-    pub fn build(self) -> Result<Llm, BuildError> {
-        let (named, name) = parse_model(&self.model)
-            .map_err(|problem| BuildError::Model { model: self.model.clone(), problem })?;
+    /// Checks the options that were set, as [`build`](Self::build) will. It needs no key.
+    pub fn check(&self) -> Result<(), BuildError> {
+        let (named, _) = self.format_and_name()?;
         self.check_settings().map_err(|problem| BuildError::Setting { problem })?;
-        let endpoint = Endpoint::new(named, self.base_url.as_deref(), self.key, &self.headers)?;
+        Endpoint::check(named, self.base_url.as_deref(), &self.headers)
+    }
+
+    /// Checks the options and reads the key. It makes no request.
+    pub fn build(mut self) -> Result<Llm, BuildError> {
+        self.check()?;
+        self.apply_limit_to_body();
+        let (named, name) = self.format_and_name()?;
+        let endpoint =
+            Endpoint::new(named, self.base_url.as_deref(), self.key.as_deref(), &self.headers)?;
         let facts = catalogue::facts(endpoint.format, &endpoint.url, name);
         let required_limit = (endpoint.format == Format::Messages)
-            .then(|| facts.max_tokens.unwrap_or(UNLISTED_MAX_TOKENS));
+            .then(|| facts.max_tokens.unwrap_or_else(|| unlisted_max_tokens(self.context)));
         Ok(Llm(Arc::new(Settings {
             model: format!("{}::{name}", named.provider()),
             codec: Codec::new(endpoint.format, &endpoint.url, name, &endpoint.key),
@@ -186,6 +196,21 @@ impl LlmBuilder {
             stall_timeout: self.stall_timeout,
             has_answered: Default::default(),
         })))
+    }
+
+    fn format_and_name(&self) -> Result<(Format, &str), BuildError> {
+        parse_model(&self.model)
+            .map_err(|problem| BuildError::Model { model: self.model.clone(), problem })
+    }
+
+    /// A field of the body chooses the limit's name, but `max_tokens` chooses its value.
+    fn apply_limit_to_body(&mut self) {
+        let Some(tokens) = self.max_tokens else { return };
+        for name in LIMIT_FIELDS {
+            if let Some(limit) = self.body.get_mut(name).filter(|limit| limit.is_number()) {
+                *limit = tokens.into();
+            }
+        }
     }
 
     fn check_settings(&self) -> Result<(), String> {
@@ -206,6 +231,13 @@ impl fmt::Debug for LlmBuilder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("LlmBuilder").field("model", &self.model).finish_non_exhaustive()
     }
+}
+
+/// Some servers refuse a request whose prompt and limit together exceed the context. Compaction
+/// keeps a fifth of it free.
+fn unlisted_max_tokens(context: Option<u64>) -> u32 {
+    let free = context.and_then(|tokens| u32::try_from(tokens.div_ceil(5)).ok());
+    free.map_or(UNLISTED_MAX_TOKENS, |free| free.min(UNLISTED_MAX_TOKENS))
 }
 
 fn parse_model(model: &str) -> Result<(Format, &str), String> {

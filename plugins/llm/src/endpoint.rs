@@ -26,7 +26,7 @@ impl Endpoint {
     pub(crate) fn new(
         named: Format,
         base_url: Option<&str>,
-        key: Option<String>,
+        key: Option<&str>,
         headers: &[(String, String)],
     ) -> Result<Self, BuildError> {
         let mut url =
@@ -44,6 +44,16 @@ impl Endpoint {
             url,
             address,
         })
+    }
+
+    pub(crate) fn check(
+        named: Format,
+        base_url: Option<&str>,
+        headers: &[(String, String)],
+    ) -> Result<(), BuildError> {
+        let url = base_url.map(|url| parse_url(named, url)).transpose();
+        url.map_err(|problem| BuildError::BaseUrl { problem })?;
+        headers.iter().try_for_each(|header| parse_header(header).map(drop))
     }
 
     /// A server's words, fit for a log or a terminal: one short line, without the secrets.
@@ -99,9 +109,9 @@ fn parse_url(format: Format, text: &str) -> Result<Url, String> {
     Ok(url)
 }
 
-fn find_key(format: Format, given: Option<String>) -> Result<String, BuildError> {
+fn find_key(format: Format, given: Option<&str>) -> Result<String, BuildError> {
     let name = format.key_variable();
-    match given.or_else(|| variable(name)).unwrap_or_default().trim() {
+    match given.map(str::to_owned).or_else(|| variable(name)).unwrap_or_default().trim() {
         "" => Err(BuildError::MissingKey { variable: name }),
         key if key.bytes().all(|byte| (b' '..=b'~').contains(&byte)) => Ok(key.to_owned()),
         _ => Err(BuildError::InvalidKey { variable: name }),

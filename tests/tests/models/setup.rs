@@ -5,7 +5,7 @@ use scopetree_tests::provider::{Answer, Format, KEY, Provider};
 use scopetree_tests::sandbox;
 use serde_json::json;
 
-use crate::support::{ask_once, closed_port, llm_at, start};
+use crate::support::{Chat, ask_once, closed_port, llm_at, start};
 
 #[tokio::test]
 async fn a_base_url_needs_no_trailing_slash() {
@@ -30,6 +30,31 @@ async fn the_name_and_the_token_limit_are_sent_as_given() {
             assert!(body["reasoning_effort"].is_null() && body["thinking"].is_null(), "{body}");
         }
     }
+}
+
+#[tokio::test]
+async fn the_token_limit_fits_a_small_context_and_beats_the_body() {
+    let provider = Provider::script([Answer::text("here")]);
+    let unlisted = || Llm::builder("anthropic::local").base_url(provider.url()).key(KEY);
+    let in_body = || unlisted().body_field("max_tokens", 9.into());
+    for (llm, limit) in
+        [(unlisted().context(8000), 1600), (in_body(), 9), (in_body().max_tokens(7), 7)]
+    {
+        ask_once(llm).await.answer();
+        assert_eq!(provider.requests().pop().unwrap().body["max_tokens"], limit);
+    }
+}
+
+#[tokio::test]
+async fn a_prompt_that_exceeds_the_stated_context_is_sent_whole_with_one_warning() {
+    let call = Answer::call("echo", json!({}));
+    let provider = Provider::script([call, Answer::text("here")]);
+    let chat = Chat::open(llm_at(Format::OpenAi, &provider.url()).context(1000)).await;
+    let said = chat.ask(&"many words ".repeat(2000)).await;
+    assert_eq!(said.answer(), "here");
+    let [warning] = &said.warnings[..] else { panic!("{:?}", said.warnings) };
+    assert!(warning.contains("context size of 1000"), "{warning}");
+    assert!(provider.requests()[0].body.to_string().len() > 22_000);
 }
 
 #[test]
@@ -110,6 +135,9 @@ async fn the_config_chooses_the_model_and_its_settings() {
 
     for (config, message) in [
         ("[models.mock]", "line 1: \"mock\" is not a model"),
+        ("[models.'opnai::mock']", "line 1: invalid model \"opnai::mock\": unknown provider"),
+        ("\n[models.'openai::mock']\nbase_url = 'localhost'", "line 2: invalid base URL"),
+        ("[models.'openai::mock']\nprice = { input = -1, output = 1 }", "line 1: invalid model"),
         (
             "[models.'openai::mock']\ncontxt = 1",
             "line 2: unknown key `contxt`; did you mean `context`?",

@@ -3,18 +3,23 @@
 use std::collections::BTreeMap;
 use std::num::NonZeroU32;
 
-use scopetree_llm::{Llm, LlmBuilder, Price};
+use scopetree_llm::{BuildError, Llm, LlmBuilder, Price};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(transparent)]
-pub(crate) struct Models(BTreeMap<Name, ModelSettings>);
+pub(crate) struct Models(BTreeMap<Name, Checked>);
 
 /// `PROVIDER::NAME` in one spelling. A table under any other key could never apply.
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
 #[serde(try_from = "String")]
 struct Name(String);
+
+/// Checked as it is read, so that an error names its line.
+#[derive(Debug, Deserialize)]
+#[serde(try_from = "ModelSettings")]
+struct Checked(ModelSettings);
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -43,12 +48,22 @@ impl Models {
     pub(crate) fn builder(&self, model: &str, base_url: Option<&str>) -> LlmBuilder {
         let settings = Name::try_from(model.to_owned()).ok().and_then(|name| self.0.get(&name));
         let mut llm = Llm::builder(model);
-        if let Some(url) = settings.and_then(|settings| settings.base_url.as_deref()).or(base_url) {
+        if let Some(url) = base_url {
             llm = llm.base_url(url);
         }
-        let Some(ModelSettings { context, price, headers, body, .. }) = settings else {
-            return llm;
-        };
+        match settings {
+            Some(Checked(settings)) => settings.apply(llm),
+            None => llm,
+        }
+    }
+}
+
+impl ModelSettings {
+    fn apply(&self, mut llm: LlmBuilder) -> LlmBuilder {
+        let Self { context, price, base_url, headers, body } = self;
+        if let Some(url) = base_url {
+            llm = llm.base_url(url);
+        }
         if let Some(tokens) = context {
             llm = llm.context(tokens.get().into());
         }
@@ -63,12 +78,21 @@ impl Models {
     }
 }
 
+impl TryFrom<ModelSettings> for Checked {
+    type Error = BuildError;
+
+    fn try_from(settings: ModelSettings) -> Result<Self, BuildError> {
+        settings.apply(Llm::builder("openai::any")).check().map(|()| Self(settings))
+    }
+}
+
 impl TryFrom<String> for Name {
     type Error = String;
 
     fn try_from(text: String) -> Result<Self, String> {
         let (provider, name) = (text.split_once("::"))
             .ok_or_else(|| format!("{text:?} is not a model: write [models.\"PROVIDER::NAME\"]"))?;
+        Llm::builder(&text).check().map_err(|error| error.to_string())?;
         Ok(Self(format!("{}::{}", provider.trim().to_ascii_lowercase(), name.trim())))
     }
 }

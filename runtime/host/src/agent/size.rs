@@ -25,12 +25,15 @@ pub(super) struct Gauge {
     is_stated: bool,
     bytes_per_token: f64,
     largest_accepted: usize,
+    has_warned: bool,
 }
 
 impl Gauge {
     pub(super) fn new(context: Option<u64>) -> Self {
         // Cautious until the first reply has said how many tokens its request had.
-        Self { context, is_stated: context.is_some(), bytes_per_token: 3.0, largest_accepted: 0 }
+        let bytes_per_token = 3.0;
+        let is_stated = context.is_some();
+        Self { context, is_stated, bytes_per_token, largest_accepted: 0, has_warned: false }
     }
 
     pub(super) fn tokens(&self, bytes: usize) -> u64 {
@@ -41,6 +44,18 @@ impl Gauge {
     pub(super) fn room(&self, fixed: usize) -> Option<usize> {
         let bytes = self.context? as f64 * FULL * self.bytes_per_token;
         Some((bytes as usize).saturating_sub(fixed).max(LEAST_ROOM))
+    }
+
+    /// A warning, the first time that a request of `bytes` is sure to exceed a stated size.
+    pub(super) fn excess(&mut self, bytes: usize) -> Option<String> {
+        let least = (bytes as f64 / BYTES_PER_TOKEN) as u64;
+        let context = self.context.filter(|context| self.is_stated && least > *context)?;
+        (!std::mem::replace(&mut self.has_warned, true)).then(|| {
+            format!(
+                "the prompt, instructions and tools take about {least} tokens, over the context \
+                 size of {context}; they are sent whole"
+            )
+        })
     }
 
     /// The provider has taken a request of `bytes`, and counted `tokens` in it.

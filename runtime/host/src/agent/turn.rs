@@ -124,6 +124,9 @@ impl Turn<'_> {
                 other => drop(other?),
             }
         }
+        if let Some(warning) = self.gauge.excess(fixed + self.history.bytes()) {
+            self.warn(warning).await;
+        }
         let reply = self.ask(&preamble, fixed).await;
         let Err(Stop::Model(cause)) = &reply else { return reply };
         let is_overflow = |error: &&ModelError| error.kind() == ModelErrorKind::ContextOverflow;
