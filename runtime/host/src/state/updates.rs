@@ -55,16 +55,17 @@ impl Updates {
         self.waiting.iter_mut().for_each(|waiting| waiting.starts_turn = false);
     }
 
-    fn add(&mut self, update: JobUpdate, starts_turn: bool) {
-        let is_alike = |waiting: &&mut Waiting| {
+    fn add(&mut self, mut update: JobUpdate, mut starts_turn: bool) {
+        let is_alike = |waiting: &Waiting| {
             !waiting.is_reserved
                 && waiting.update.job == update.job
                 && waiting.update.reason == update.reason
         };
-        if let Some(earlier) = self.waiting.iter_mut().find(is_alike) {
-            earlier.update = earlier.update.followed_by(update);
-            earlier.starts_turn |= starts_turn;
-            return;
+        // The merged update takes the later place, so that the last one read is the newest.
+        let alike = self.waiting.iter().position(is_alike);
+        if let Some(earlier) = alike.and_then(|place| self.waiting.remove(place)) {
+            update = earlier.update.followed_by(update);
+            starts_turn |= earlier.starts_turn;
         }
         if self.waiting.len() == MOST_WAITING {
             self.waiting.pop_front();

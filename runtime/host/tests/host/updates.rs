@@ -81,7 +81,7 @@ async fn an_update_is_offered_until_it_is_acknowledged_and_never_after_the_notic
     let job = start(session, JobKind::Task, MINUTE).await;
     // A follower that never ends delays the notice only briefly.
     session.follow_job(&job, std::future::pending());
-    for (reason, text) in [(Matched, "a\n"), (Stalled, "old"), (Matched, "b\n"), (Stalled, "new")] {
+    for (reason, text) in [(Stalled, "old"), (Matched, "a\n"), (Matched, "b\n"), (Stalled, "new")] {
         session.send_update(&job, reason, text);
     }
     let (updates, receipt) = session.take_updates();
