@@ -71,6 +71,7 @@ impl App {
         let location = host.location(cwd)?;
         let plugins = Plugins::new(location.clone());
         let first_activation = plugins.apply(config.plugins).await?;
+        settle_dead_jobs(&location).await;
 
         let (watcher, watched) = (context.scope.child("config"), plugins.clone());
         watcher.fork("watch", async move |_| config::watch(file, text, watched).await);
@@ -81,6 +82,15 @@ impl App {
     pub(crate) async fn close(&self) -> Result<(), Failure> {
         self.watcher.request_close();
         Ok(self.host.close().await?)
+    }
+}
+
+/// Ends what killed hosts have left in this directory. A failure here must not stop new work.
+async fn settle_dead_jobs(location: &Location) {
+    let lost = location.settle_dead_jobs().await;
+    let lost = lost.inspect_err(|error| tracing::warn!("cannot look for dead jobs: {error}"));
+    for job in lost.iter().flatten().filter(|job| !job.survivors.is_empty()) {
+        tracing::warn!("{} died with its host, and left {}", job.job, job.survivors.join(", "));
     }
 }
 

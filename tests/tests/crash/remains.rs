@@ -53,6 +53,26 @@ async fn a_job_whose_host_and_supervisor_were_killed_is_ended() {
 }
 
 #[tokio::test]
+async fn the_next_run_in_the_directory_ends_what_a_dead_host_left() {
+    let sandbox = sandbox!();
+    kill_both(&sandbox, sandbox.run_script(&in_background(STUBBORN), &[])).await;
+    sandbox.run_script("[[step]]\nsay = 'ok'\n", &[]).finish().await.expect_code(0);
+    sandbox.assert_nothing_left();
+}
+
+#[tokio::test]
+async fn a_detached_jobs_daemon_is_listed_and_stopped_after_its_host_has_gone() {
+    let sandbox = sandbox!();
+    let daemon = step("step", "shell", "command = 'sleep 300 >&- 2>&- &', detached = true");
+    sandbox.run_script(&(daemon + "[[step]]\nsay = 'ok'\n"), &[]).finish().await.expect_code(0);
+    let job = only_job(&sandbox).await;
+    assert_eq!((&job["state"], &job["live_processes"]), (&"completed".into(), &1.into()));
+    sandbox.run(["jobs", "stop", job["job"].as_str().unwrap()]).await.expect_code(0);
+    eventually("the supervisor's exit", || sandbox.processes().is_empty().then_some(())).await;
+    assert_eq!(only_job(&sandbox).await["live_processes"], 0);
+}
+
+#[tokio::test]
 async fn what_cannot_be_identified_is_named_and_left_alone() {
     let sandbox = sandbox!();
     kill_both(&sandbox, sandbox.run_script(&in_background(STUBBORN), &[])).await;

@@ -27,8 +27,9 @@ impl Sessions {
         if tool == "job_list"
             && let Some(Value::Array(jobs)) = result.output.get_mut("jobs")
         {
-            let running = self.inherited.iter().flat_map(Session::live_jobs);
-            jobs.splice(..0, running.map(|job| json!(job.status())));
+            let running: Vec<_> = self.inherited.iter().flat_map(Session::live_jobs).collect();
+            let running = futures::future::join_all(running.iter().map(|job| job.look())).await;
+            jobs.splice(..0, running.into_iter().map(|status| json!(status)));
         }
         (result, receipt)
     }

@@ -10,8 +10,8 @@ use std::time::Duration;
 
 use schemars::JsonSchema;
 use scopetree_host::{
-    Activation, DurationArg, Error, ErrorCode, Job, NoArguments, Plugin, Reply, Tool, ToolCall,
-    async_trait, brief,
+    Activation, DurationArg, Error, ErrorCode, Job, JobStatus, NoArguments, Plugin, Reply, Tool,
+    ToolCall, async_trait, brief,
 };
 use serde::Deserialize;
 use serde_json::json;
@@ -127,8 +127,9 @@ async fn stop(call: ToolCall, arguments: StopArguments) -> anyhow::Result<Reply>
     Ok(Reply::later(async move {
         let grace = arguments.grace.map_or(DEFAULT_GRACE, Duration::from);
         let limit = grace.saturating_add(STOP_PATIENCE);
-        let stopped = tokio::time::timeout(limit, job.stop(grace)).await;
-        let stopped = stopped.map_err(|_| unrecorded(&job, limit))?;
+        let Ok(stopped) = tokio::time::timeout(limit, job.stop(grace)).await else {
+            return Err(unrecorded(&job.look().await, limit).into());
+        };
         let mut reply = json!(JobReport::unread(&call, &job).await);
         reply["outcome"] = json!(stopped.outcome);
         reply["survivors"] = json!(stopped.survivors);
@@ -136,8 +137,8 @@ async fn stop(call: ToolCall, arguments: StopArguments) -> anyhow::Result<Reply>
     }))
 }
 
-fn unrecorded(job: &Job, waited: Duration) -> Error {
-    let (id, alive) = (job.id(), job.status().live_processes);
+fn unrecorded(status: &JobStatus, waited: Duration) -> Error {
+    let (id, alive) = (&status.job, status.live_processes);
     let message = format!(
         "the end of job {id} is not recorded after {waited:?}, as happens while the store fails or \
          its disk is full; {alive} of its processes are alive, and the stop goes on"

@@ -88,6 +88,9 @@ struct Extras {
     /// How much the call asked for, if that is more than a brief form usually has.
     #[serde(skip_serializing_if = "Option::is_none")]
     max_bytes: Option<usize>,
+    /// Whether what `more` promises is the rest of a search.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    filtered: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     matched: Option<String>,
     /// The line of that match, unless a short `text` has it.
@@ -101,7 +104,10 @@ struct Extras {
 impl JobReport {
     /// The job as it stood when it started. However soon it ends, a notice tells of that.
     pub fn started(job: &Job) -> Self {
-        let mut status = job.status();
+        Self::as_started(job, job.status())
+    }
+
+    pub(crate) fn as_started(job: &Job, mut status: JobStatus) -> Self {
         if status.state.has_ended() {
             let JobStatus { job, kind, label, detached, containment, .. } = status;
             status = JobStatus::new(job, JobState::Running, label);
@@ -144,10 +150,10 @@ impl JobReport {
 
     pub(super) async fn read(call: &ToolCall, job: &Job, part: Part, max_bytes: usize) -> Self {
         // The status comes first: if that shows an ending, the output is complete.
-        let (status, output) = (job.status(), job.output());
+        let (status, output) = (job.look().await, job.output());
         let mut report = Self::empty(status, output.log_path());
         match report.fill(call.session(), job, &*output, part, max_bytes).await {
-            Ok(()) if report.status.state.has_ended() => report.status = call.report(job),
+            Ok(()) if report.status.state.has_ended() => report.status = call.look(job).await,
             Ok(()) => {}
             // What a command or a stop did must still be told.
             Err(error) => report.output_error = Some(format!("{error:#}")),
@@ -174,6 +180,7 @@ impl JobReport {
             Part::Matching(cursor, pattern) => {
                 self.chunk.next_cursor = cursor;
                 self.chunk = search::grep(output, cursor, &pattern, max_bytes).await?;
+                self.extras.filtered = self.chunk.more;
                 return Ok(());
             }
             Part::Screen => {

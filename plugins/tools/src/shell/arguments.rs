@@ -112,7 +112,7 @@ impl ShellArguments {
         let in_foreground = if self.in_background() { Duration::ZERO } else { wait };
         let first_update = triggers.follow(session, &job, in_foreground);
         if self.in_background() {
-            return JobReport::started(&job).into();
+            return Reply::later(async move { Ok(JobReport::as_started(&job, job.look().await)) });
         }
         Reply::later(async move {
             tokio::select! {

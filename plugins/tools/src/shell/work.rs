@@ -161,4 +161,17 @@ impl Runner for ProcessRunner {
     ) -> anyhow::Result<Option<Ending>> {
         recovery::clean_up(scope, dir).await
     }
+
+    async fn leftovers(
+        &self,
+        _: &JobRecord,
+        dir: &Path,
+        scope: &scopetree::Scope,
+    ) -> anyhow::Result<Option<Arc<dyn Work>>> {
+        let process = Process::attach(scope, std::path::absolute(dir)?).await?;
+        let status = process.status();
+        // Without its supervisor no tree is known to be empty, but the attach has ended all it could.
+        let is_gone = status.tree_empty || (status.supervisor_lost && process.members().is_empty());
+        Ok((!is_gone).then(|| Arc::new(ProcessWork::new(process, None)) as _))
+    }
 }

@@ -66,6 +66,12 @@ on_supervisor! {
         assert!(text.contains("ready again") && !text.contains("ready on 80"), "{text}");
     }
 
+    async fn the_rest_of_a_search_is_asked_for_with_its_pattern(t) {
+        let job = &t.run("seq 30000").await["job"];
+        let text = read(t, "job_output", json!({ "job": job, "grep": "9", "max_bytes": 100 })).await;
+        assert!(text.ends_with(", with the same grep]"), "{text}");
+    }
+
     async fn a_call_can_ask_for_more(t) {
         let job = &t.run("seq 30000").await["job"];
         let output = t.call("job_output", json!({ "job": job, "cursor": 0, "max_bytes": 200_000 })).await;

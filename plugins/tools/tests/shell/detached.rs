@@ -44,6 +44,19 @@ on_supervisor! {
         assert_gone(&pids[1..]);
     }
 
+    async fn the_daemon_of_one_that_has_ended_is_counted_and_stopped(t) {
+        let command = "sleep 300 >/dev/null 2>&1 & echo $! >pids";
+        let job = t.call("shell", json!({ "command": command, "detached": true })).await["job"].take();
+        let daemon = t.written_pids().await;
+        t.session.close().await?;
+        let session = resume(t).await?;
+        has(&call(&session, "job_list", json!({})).await["jobs"][0], json!({ "state": "completed", "live_processes": 1 }));
+        assert!(alive(daemon[0]));
+        let reply = call(&session, "job_stop", json!({ "job": job })).await;
+        has(&reply, json!({ "outcome": "already_ended", "live_processes": 0 }));
+        assert_gone(&daemon);
+    }
+
     async fn process_groups_refuse_to_detach(t) {
         t.reconfigure(t.shell.clone().process_groups(true)).await;
         let refusal = t.refused("shell", json!({ "command": "true", "detached": true })).await;

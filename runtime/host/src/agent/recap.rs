@@ -90,7 +90,7 @@ fn facts(
     // Every id is listed, however little room there is for the rest.
     let label_bytes = (room / 12 / (jobs.len() + wakes.len()).max(1)).min(LABEL_BYTES);
     let label = |text: &str| json!(text[..text.floor_char_boundary(label_bytes)]);
-    let jobs = jobs.iter().map(|job| format!("{} {}", job.id(), label(&job.status().label)));
+    let jobs = jobs.iter().map(|job| format!("{} {}", job.id(), label(&job.label())));
     let wakes = wakes.iter().map(|wake| {
         let due = jiff::Timestamp::from_millisecond(wake.due_ms.try_into().unwrap_or(i64::MAX));
         format!("{} due {} {}", wake.id, due.unwrap_or(jiff::Timestamp::MAX), label(&wake.prompt))

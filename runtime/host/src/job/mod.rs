@@ -3,6 +3,7 @@
 mod control;
 mod future;
 mod guarded;
+mod leftovers;
 mod output;
 mod spec;
 mod verdict;
@@ -18,6 +19,7 @@ use tokio::time::Instant;
 pub use self::control::Control;
 pub(crate) use self::future::{Correspondent, FutureWork};
 pub(crate) use self::guarded::GuardedWork;
+pub(crate) use self::leftovers::Leftovers;
 use self::output::TextOutput;
 pub use self::output::{Chunk, Output};
 pub use self::spec::JobSpec;
@@ -128,13 +130,15 @@ impl Job {
     }
 
     /// Its status now. Looking acknowledges nothing; see [`ToolCall::report`](crate::ToolCall::report).
+    ///
+    /// It counts live processes on the caller's thread. Async code should call [`look`](Self::look).
     pub fn status(&self) -> JobStatus {
         let work = self.0.state.read(|state| state.work.clone());
         self.status_with(work.map(|work| work.progress()).unwrap_or_default())
     }
 
-    /// Its status, with the look at its processes taken off the runtime's threads.
-    pub(crate) async fn look(&self) -> JobStatus {
+    /// Like [`status`](Self::status), and counts its processes off the runtime's threads.
+    pub async fn look(&self) -> JobStatus {
         let work = self.0.state.read(|state| state.work.clone()).filter(|work| !work.is_future());
         let Some(work) = work else { return self.status_with(Progress::default()) };
         let progress = within(self.0.stop_deadline, self.0.blocking.run(move || work.progress()));
@@ -259,7 +263,8 @@ impl Job {
             .read(|s| Notice::new(&s.record.session, s.record.status.clone(), &s.record.text))
     }
 
-    pub(crate) fn label(&self) -> String {
+    /// What it was started as, such as its command.
+    pub fn label(&self) -> String {
         self.0.state.read(|state| state.record.status.label.clone())
     }
 

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use super::Location;
 use crate::base::{Error, ErrorCode, SessionId, shorten};
-use crate::data::JobStatus;
-use crate::job::{Job, Output};
+use crate::data::{JobState, JobStatus};
+use crate::job::{Job, Leftovers, Output};
 use crate::session::{Lineage, Origin, Session, SessionOptions};
 use crate::store::{JobFilter, JobQuery, JobRecord};
 
@@ -16,11 +16,35 @@ impl Location {
     /// A job whose host is gone becomes `lost`; a detached one that has ended gets its true exit.
     /// Their notices wait for their sessions to be resumed. Returns the detached jobs that still run.
     pub async fn settle_abandoned_jobs(&self) -> Result<Vec<JobStatus>, Error> {
-        let mut alive = Vec::new();
+        self.settle_sessions_of(&self.running_jobs().await?).await
+    }
+
+    /// Ends what is left of this location's jobs that died with their host, and returns those that
+    /// are now `lost`. Whatever could not be ended is among their `survivors`.
+    ///
+    /// Unlike [`settle_abandoned_jobs`](Self::settle_abandoned_jobs), it opens no session whose
+    /// jobs all go on, so it suits the start of every host.
+    pub async fn settle_dead_jobs(&self) -> Result<Vec<JobStatus>, Error> {
+        let (env, mut candidates) = (self.env(), self.running_jobs().await?);
+        candidates.retain(|job| !job.recoverable);
+        self.settle_sessions_of(&candidates).await?;
+        let mut ended = Vec::new();
+        for job in candidates {
+            let now = env.retry_briefly(|| env.store.job(&job.status.job)).await?;
+            ended.extend(now.map(|job| job.status).filter(|status| status.state == JobState::Lost));
+        }
+        Ok(ended)
+    }
+
+    async fn running_jobs(&self) -> Result<Vec<JobRecord>, Error> {
         let (env, running) = (self.env(), JobQuery::new(JobFilter::Running));
-        let jobs = env.retry_briefly(|| env.store.jobs(&running)).await?;
-        for id in jobs.into_iter().map(|job| job.session).collect::<BTreeSet<_>>() {
-            alive.extend(self.settle_session(&id).await?);
+        env.retry_briefly(|| env.store.jobs(&running)).await
+    }
+
+    async fn settle_sessions_of(&self, jobs: &[JobRecord]) -> Result<Vec<JobStatus>, Error> {
+        let mut alive = Vec::new();
+        for id in jobs.iter().map(|job| &job.session).collect::<BTreeSet<_>>() {
+            alive.extend(self.settle_session(id).await?);
         }
         Ok(alive)
     }
@@ -71,7 +95,31 @@ impl Location {
 
     pub(crate) async fn stored_job(&self, record: JobRecord) -> Job {
         let output = self.stored_output(&record).await;
-        Job::stored(record, self.env(), output)
+        let leftovers = self.leftovers(&record).await;
+        let job = Job::stored(record, self.env(), output);
+        if let Some(leftovers) = leftovers {
+            leftovers.attach_to(&job);
+        }
+        job
+    }
+
+    /// What an ended job has left running, unless another host looks after that.
+    async fn leftovers(&self, record: &JobRecord) -> Option<Leftovers> {
+        let (env, status) = (self.env(), &record.status);
+        if !status.state.has_ended() || status.live_processes == 0 {
+            return None;
+        }
+        let session = env.retry_briefly(|| env.store.session(&record.session)).await.ok()??;
+        if !status.detached && session.owner.is_some_and(|owner| owner != env.id) {
+            return None;
+        }
+        let runner = self.runner(record.runner.as_deref()?).await?;
+        let dir = env.files.path(&status.job)?;
+        let parent = &self.0.sessions_scope;
+        let scope = parent.child(format!("leftovers of {}", status.job)).close_on_drop();
+        let find = async |_| runner.leftovers(record, &dir, &scope).await;
+        let work = parent.timeout(env.deadlines.activation, find).await.ok()??;
+        Some(Leftovers::new(work, scope))
     }
 
     pub(crate) async fn stored_output(&self, record: &JobRecord) -> Option<Arc<dyn Output>> {

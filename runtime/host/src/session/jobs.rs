@@ -73,10 +73,12 @@ impl Session {
         for job in live {
             listed.push(present(job).await);
         }
-        for mut record in records {
-            record.status.live_processes = 0;
+        for record in records {
             listed.push(match self.state().read(|state| state.job(&record.status.job)) {
                 Some(job) => present(job).await,
+                None if record.status.live_processes > 0 => {
+                    present(self.location().stored_job(record).await).await
+                }
                 None => record,
             });
         }

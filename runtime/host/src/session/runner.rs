@@ -85,6 +85,20 @@ pub trait Runner: Send + Sync + 'static {
     ) -> anyhow::Result<Option<Ending>> {
         Ok(None)
     }
+
+    /// Finds what a job that ended under an earlier host has left running, such as a daemon, so
+    /// that it can be counted and stopped.
+    ///
+    /// Only the work's `progress`, `processes` and `stop` are used. `scope` closes when the job
+    /// leaves memory, which must stop nothing.
+    async fn leftovers(
+        &self,
+        _record: &JobRecord,
+        _dir: &Path,
+        _scope: &Scope,
+    ) -> anyhow::Result<Option<Arc<dyn Work>>> {
+        Ok(None)
+    }
 }
 
 /// What [`Runner::recover`] found.

@@ -111,6 +111,14 @@ impl ToolCall {
         status
     }
 
+    /// Like [`report`](Self::report), and counts the job's processes off the runtime's threads.
+    pub async fn look(&self, job: &Job) -> JobStatus {
+        self.watch(job, false, false);
+        let status = job.look().await;
+        self.watch(job, status.state.has_ended(), false);
+        status
+    }
+
     /// Calls another tool, through the hooks, among the same plugins as this call.
     ///
     /// The nested result acknowledges no notice, since the agent may never see it.

@@ -62,7 +62,10 @@ async fn rows(inspector: &Inspector, now_ms: u64) -> Result<Vec<Row>, Failure> {
         let host = session.and_then(|session| session.owner.clone());
         let awaits_resume = host.is_none() && needs_resume(&job);
         // The store was read last, so an ending there is newer than what a host said.
-        let said = live.remove(&job.status.job).filter(|said| said.state == job.status.state);
+        let mut said = live.remove(&job.status.job).filter(|said| said.state == job.status.state);
+        if said.is_none() && job.status.state.has_ended() && job.status.live_processes > 0 {
+            said = inspector.with_leftovers(&job).await;
+        }
         let status = said.unwrap_or_else(|| {
             let mut stored = job.status.clone();
             stored.live_processes = 0;

@@ -32,7 +32,9 @@ pub(super) async fn run(
         let job = inspector.job(id).await?;
         let attempt = match inspector.session(&job.session).await?.owner {
             Some(host) => through_host(inspector, &host, &job, grace).await?,
-            None if job.status.state.has_ended() => Attempt::Done(as_stored(job)),
+            None if job.status.state.has_ended() && job.status.live_processes == 0 => {
+                Attempt::Done(as_stored(job))
+            }
             None => without_host(inspector, &job, grace).await?,
         };
         match attempt {

@@ -5,10 +5,10 @@ use serde_json::{Map, Value};
 use super::{PAGE_BYTES, both_ends, join, share_out};
 
 /// The fields that are shown in their own way, or that say nothing new. Others are shown as JSON.
-const KNOWN: &str = "containment cursor cwd detached dropped_bytes duration_ms exit_code foreground \
-    head id job kind label leader_exited live_processes log_path matched matched_line max_bytes \
-    more next_cursor outcome output_error reason session signal skipped_from state survivors tail \
-    text type waited";
+const KNOWN: &str = "containment cursor cwd detached dropped_bytes duration_ms exit_code filtered \
+    foreground head id job kind label leader_exited live_processes log_path matched matched_line \
+    max_bytes more next_cursor outcome output_error reason session signal skipped_from state \
+    survivors tail text type waited";
 const LABEL_CHARS: usize = 80;
 /// With less room than this, a job has only its status.
 const LEAST_OUTPUT: usize = 160;
@@ -122,7 +122,8 @@ impl<'a> Report<'a> {
         let (head, tail) = (self.string("head"), self.string("tail"));
         let more = match self.number("next_cursor") {
             Some(next) if self.0["more"] == true && tail.is_none() => {
-                format!("[more: {}]", read(next))
+                let grep = if self.0["filtered"] == true { ", with the same grep" } else { "" };
+                format!("[more: {}{grep}]", read(next))
             }
             _ => String::new(),
         };
