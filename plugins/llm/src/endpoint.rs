@@ -153,8 +153,7 @@ mod tests {
 
     #[test]
     fn only_openai_itself_moves_to_the_responses_api() {
-        let url =
-            |base| Endpoint::new(Format::Chat, Some(base), Some("-".into()), &[]).unwrap().url;
+        let url = |base| Endpoint::new(Format::Chat, Some(base), Some("-"), &[]).unwrap().url;
         assert_eq!(
             url("https://API.openai.com/v1").as_str(),
             "https://api.openai.com/v1/responses"
