@@ -2,7 +2,7 @@
 
 use futures::FutureExt;
 use futures::future::{BoxFuture, Fuse};
-use scopetree_host::{Event, Events, Link, Location};
+use scopetree_host::{Event, Events, Link, Session};
 use serde_json::{Value, json};
 
 use crate::bare::{self, OwnRules};
@@ -19,7 +19,7 @@ pub(crate) enum Change {
 type Pending<T> = Fuse<BoxFuture<'static, T>>;
 
 pub(crate) struct Plugins {
-    location: Location,
+    session: Session,
     input: Input,
     events: Events,
     initialized: Pending<anyhow::Result<Value>>,
@@ -43,7 +43,7 @@ impl Plugins {
         let events = session.events(session.cursor());
         let initialize = initialize(options, link).await?;
         let mut plugins = Self {
-            location: session.location().clone(),
+            session: session.clone(),
             input: input.clone(),
             events,
             initialized: input.request(initialize).boxed().fuse(),
@@ -52,9 +52,9 @@ impl Plugins {
             own_rules: Fuse::terminated(),
             is_bare: options.asks_for_bare_mode(),
             is_asking: false,
-            may_skip_hooks: options.allows_bare_mode,
+            may_skip_hooks: options.allows_bare_mode && !session.has_tool_list(),
         };
-        if plugins.may_miss_hooks() && session.location().has_call_hooks().await {
+        if plugins.may_miss_hooks() && checks_calls(session).await {
             plugins.ask_about_every_call();
         }
         Ok(plugins)
@@ -95,8 +95,8 @@ impl Plugins {
     /// The answer waits for any rebuild, and the CLI's output must not.
     fn look_for_hooks(&mut self) {
         if self.may_miss_hooks() {
-            let location = self.location.clone();
-            self.has_hooks = async move { location.has_call_hooks().await }.boxed().fuse();
+            let session = self.session.clone();
+            self.has_hooks = async move { checks_calls(&session).await }.boxed().fuse();
         }
     }
 
@@ -106,9 +106,13 @@ impl Plugins {
     }
 }
 
+async fn checks_calls(session: &Session) -> bool {
+    session.has_tool_list() || session.location().has_call_hooks().await
+}
+
 async fn initialize(options: &ClaudeCode, link: &Link) -> anyhow::Result<Value> {
     let (mut request, session) = (requests::initialize(), link.session());
-    let mut paragraphs = session.location().offer().await.instructions;
+    let mut paragraphs = session.offer().await.instructions;
     if options.shares_tools {
         paragraphs.insert(0, shared::INSTRUCTIONS.to_owned());
         request["sdkMcpServers"] = json!([shared::SERVER]);
@@ -116,6 +120,7 @@ async fn initialize(options: &ClaudeCode, link: &Link) -> anyhow::Result<Value> 
         let limits = json!({ "timeout": i32::MAX, "disableAutoBackground": true });
         request["sdkMcpServerConfigs"] = json!({ shared::SERVER: limits });
     }
+    paragraphs.splice(..0, session.system_prompt().map(str::to_owned));
     if !paragraphs.is_empty() {
         // This field replaces what the flags have appended.
         paragraphs.splice(..0, options.appended_prompt(session.cwd()).await?);

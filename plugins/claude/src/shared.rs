@@ -149,7 +149,7 @@ impl Reply {
 }
 
 async fn list(session: &Session, reply: Reply) -> anyhow::Result<()> {
-    let tools = session.location().offer().await.tools;
+    let tools = session.offer().await.tools;
     reply.send(json!({ "tools": tools.into_iter().map(listed).collect::<Value>() }))
 }
 

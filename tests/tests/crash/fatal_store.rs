@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use anyhow::Result;
 use rustix::process::{Signal, getpid, kill_process};
-use scopetree_host::store::{Claim, JobQuery, JobRecord, Retention, SessionRecord, Store, Write};
+use scopetree_host::store::{
+    Claim, JobQuery, JobRecord, Retention, SessionRecord, Store, ValueQuery, ValueRecord, Write,
+};
 use scopetree_host::{HostId, JobId, Message, SessionId, Wake, async_trait};
 use scopetree_sqlite::SqliteStore;
 use serde::{Deserialize, Serialize};
@@ -99,6 +101,14 @@ impl Store for FatalStore {
 
     async fn due_wakes(&self, cwd: &Path, by_ms: u64) -> Result<Vec<Wake>> {
         self.store.due_wakes(cwd, by_ms).await
+    }
+
+    fn keeps_values(&self) -> bool {
+        true
+    }
+
+    async fn values(&self, query: &ValueQuery) -> Result<Vec<ValueRecord>> {
+        self.store.values(query).await
     }
 
     async fn prune(&self, retention: &Retention, now_ms: u64) -> Result<Vec<JobId>> {

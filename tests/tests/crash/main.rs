@@ -3,6 +3,7 @@
 
 mod binary;
 mod checks;
+mod deploy;
 mod doomed;
 mod fatal_store;
 mod fixture;

@@ -2,7 +2,7 @@ use std::time::Duration;
 
 use scopetree_host::testing::{ScriptedModel, TestHost, last_user_text};
 use scopetree_host::{Event, Message, ModelReply, PluginEntry, Session};
-use scopetree_tools::{Permissions, Subagents};
+use scopetree_tools::{Jobs, Permissions, Subagents};
 use serde_json::{Value, json};
 
 use crate::echoes;
@@ -54,6 +54,24 @@ async fn a_background_answer_comes_as_one_notice() {
     let model = asking(json!({ "prompt": "think", "background": true })).on_prompt("think", child);
     let (text, notices) = ask(&test.agent(model).await).await;
     assert!(text.contains("a 42") && notices == 1, "{notices}: {text}");
+    test.close().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn job_input_steers_a_subagent_without_waiting() {
+    let test = TestHost::start([Subagents::new().into(), Jobs::new().into()]).await;
+    let child = ScriptedModel::new().slow_reply(HOUR, ModelReply::text("42")).otherwise(repeat);
+    let model = ScriptedModel::new().otherwise(repeat).on_prompt("think", child);
+    let (session, began) = (test.agent(model).await, tokio::time::Instant::now());
+    let call = async |tool, input| session.call_tool(tool, input).await.0.output;
+    let job =
+        call("subagent", json!({ "prompt": "think", "background": true })).await["job"].take();
+    tokio::time::sleep(HOUR / 2).await;
+    let steered = call("job_input", json!({ "job": job, "text": "in hex" })).await;
+    assert_eq!((&steered["state"], began.elapsed()), (&json!("running"), HOUR / 2));
+    let job = session.job(job.as_str().unwrap()).await.unwrap();
+    job.ended().await;
+    assert_eq!(job.text().unwrap(), "in hex");
     test.close().await;
 }
 

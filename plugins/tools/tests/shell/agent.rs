@@ -25,6 +25,21 @@ on_both! {
         assert_eq!(session.live_jobs().iter().filter(|job| !job.state().has_ended()).count(), 2);
     }
 
+    async fn a_subagent_works_where_its_parents_shell_is_or_where_it_is_told(t) {
+        let plugins = [PluginEntry::new(t.shell.clone()), Subagents::default().into()];
+        t.location.activate(plugins).await?;
+        let touch = |name: &str| json!({ "command": format!("touch {name}") });
+        let child = ScriptedModel::new().call("shell", touch("first")).say("done");
+        let model = ScriptedModel::new().on_prompt("Write.", child.call("shell", touch("again")).say("done"));
+        let session = t.location.open(SessionOptions::new().backend(Agent::new(model))).await?;
+        call(&session, "shell", json!({ "command": "mkdir -p tree/leaf; cd tree" })).await;
+        call(&session, "subagent", json!({ "prompt": "Write." })).await;
+        let told = call(&session, "subagent", json!({ "prompt": "Write.", "cwd": "leaf" })).await;
+        call(&session, "subagent", json!({ "prompt": "More.", "resume": told["job"] })).await;
+        let written = ["first", "tree/first", "tree/leaf/first", "tree/again", "tree/leaf/again"];
+        assert_eq!(written.map(|path| t.dir.join(path).exists()), [false, true, true, false, true]);
+    }
+
     async fn what_a_subagent_left_running_ends_with_it(t) {
         let plugins = [PluginEntry::new(t.shell.clone()), Subagents::default().into()];
         t.location.activate(plugins).await?;
