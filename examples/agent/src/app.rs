@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use scopetree::Scope;
-use scopetree_host::{Host, Location, Rebuild, SessionId};
+use scopetree_host::{Host, Location, PluginEntry, Rebuild, SessionId};
 
 use crate::config::{self, Config, ConfigFile, Plugins, Settings};
 use crate::context::Context;
@@ -16,6 +16,8 @@ pub(crate) struct Setup {
     pub(crate) allow: Vec<String>,
     /// Without `--cwd`, work in this stored session's directory.
     pub(crate) resume: Option<SessionId>,
+    /// For a client that knows its own project.
+    pub(crate) without_project: bool,
 }
 
 impl Setup {
@@ -25,9 +27,11 @@ impl Setup {
     }
 
     pub(crate) async fn load(self, context: &Context) -> Result<Loaded, Failure> {
-        let file = ConfigFile::find(context.common.config.as_deref(), self.allow)?;
+        let catalogue = context.catalogue.clone();
+        let catalogue = if self.without_project { catalogue.disable("project") } else { catalogue };
+        let file = ConfigFile::find(context.common.config.as_deref(), self.allow, catalogue)?;
         let (text, config) = file.load().await?;
-        Ok(Loaded { file, text, config, resume: self.resume })
+        Ok(Loaded { file, text, config, resume: self.resume, added: Vec::new() })
     }
 }
 
@@ -37,6 +41,15 @@ pub(crate) struct Loaded {
     text: String,
     pub(crate) config: Config,
     resume: Option<SessionId>,
+    added: Vec<PluginEntry>,
+}
+
+impl Loaded {
+    /// The same setup with the config as it is now, and `added` after its plugins.
+    pub(crate) async fn again(&self, added: Vec<PluginEntry>) -> Result<Self, Failure> {
+        let (text, config) = self.file.reload(&self.text).await?;
+        Ok(Self { file: self.file.clone(), text, config, resume: self.resume.clone(), added })
+    }
 }
 
 pub(crate) struct App {
@@ -58,18 +71,21 @@ impl App {
 
     /// Like [`open`](Self::open), for a caller that needs the config first.
     pub(crate) async fn start(context: &Context, loaded: Loaded) -> Result<Self, Failure> {
-        let Loaded { file, text, config, resume } = loaded;
+        let Loaded { file, text, config, resume, added } = loaded;
         // Older than the host, so that it still answers while the host closes.
         let control = context.scope.child("control");
         let host = context.open_host(&config.settings.store).await?;
-        crate::control::serve(&control, host.clone(), &context.state_dir()?);
+        if let Err(error) = scopetree_control::serve(&control, host.clone(), &context.state_dir()?)
+        {
+            tracing::warn!("`tree` and `jobs stop` cannot reach this host: {error}");
+        }
         let cwd = match (&context.common.cwd, &resume) {
             (Some(cwd), _) => cwd.clone(),
             (None, Some(session)) => directory_of(context, &host, session).await?,
             (None, None) => ".".into(),
         };
         let location = host.location(cwd)?;
-        let plugins = Plugins::new(location.clone());
+        let plugins = Plugins::new(location.clone()).adding(added);
         let first_activation = plugins.apply(config.plugins).await?;
         settle_dead_jobs(&location).await;
 

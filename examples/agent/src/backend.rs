@@ -17,7 +17,7 @@ use crate::config::{Config, PluginList, Settings};
 use crate::exit::Failure;
 use crate::script::{Script, ScriptModel};
 
-#[derive(Debug, Args)]
+#[derive(Debug, Default, Args)]
 #[command(next_help_heading = "Backend (choose one)")]
 #[command(group(ArgGroup::new("backend").args(["script", "model", "claude"])))]
 pub(crate) struct BackendArgs {
@@ -51,15 +51,23 @@ pub(crate) struct BackendArgs {
     /// Arguments for the --claude program
     #[arg(last = true, value_name = "CLAUDE_ARGS")]
     claude_args: Vec<OsString>,
+    #[arg(skip)]
+    demo: bool,
 }
 
 /// A backend whose flags, files and keys have been checked. Nothing has started yet.
+#[derive(Clone)]
 pub(crate) enum Choice {
-    Script(Script),
+    Script(Arc<Script>),
     Ready(Arc<dyn Backend>),
 }
 
 impl BackendArgs {
+    /// The script that is built into the program.
+    pub(crate) fn demo() -> Self {
+        Self { demo: true, ..Self::default() }
+    }
+
     /// Without `--claude`, `--` only ends the flags, so that a prompt can start with a hyphen.
     pub(crate) fn prompt(&self, given: Option<String>) -> Result<Option<String>, Failure> {
         if self.claude.is_some() || self.claude_args.is_empty() {
@@ -76,13 +84,16 @@ impl BackendArgs {
 
     /// Whether its calls need no approval, since the user wrote each of them.
     pub(crate) fn is_trusted(&self) -> bool {
-        self.script.is_some()
+        self.script.is_some() || self.demo
     }
 
     pub(crate) async fn choose(&self, config: &Config) -> Result<Choice, Failure> {
         let Settings { models, base_url, .. } = &config.settings;
         if let Some(path) = &self.script {
-            return Ok(Choice::Script(Script::load(path).await?));
+            return Ok(Choice::Script(Script::load(path, &config.catalogue).await?.into()));
+        }
+        if self.demo {
+            return Ok(Choice::Script(Script::demo(&config.catalogue)?.into()));
         }
         let backend = match (&self.claude, &self.model, &config.settings.model) {
             (Some(program), ..) => self.claude(program, &config.plugins),

@@ -8,15 +8,17 @@ use scopetree_host::Host;
 use scopetree_sqlite::SqliteStore;
 
 use crate::cli::Common;
-use crate::config::StoreSettings;
+use crate::config::{Catalogue, StoreSettings};
 use crate::exit::Failure;
 use crate::signals::Signals;
 
+#[derive(Clone)]
 pub(crate) struct Context {
     pub(crate) common: Common,
     /// Closed when the command returns.
     pub(crate) scope: Scope,
     pub(crate) signals: Signals,
+    pub(crate) catalogue: Catalogue,
 }
 
 impl Context {

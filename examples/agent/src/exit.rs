@@ -54,6 +54,14 @@ impl Failure {
     }
 }
 
+impl Display for Failure {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Failure {}
+
 impl From<Signal> for Failure {
     fn from(signal: Signal) -> Self {
         Self { exit: Exit::Signal(signal), message: "interrupted".into() }
@@ -72,7 +80,7 @@ impl From<scopetree_host::Error> for Failure {
 
 impl From<anyhow::Error> for Failure {
     fn from(error: anyhow::Error) -> Self {
-        Self::failed(format!("{error:#}"))
+        Self::failed(scopetree_host::util::describe(&error))
     }
 }
 
@@ -85,5 +93,20 @@ impl From<CloseError> for Failure {
 impl From<crate::toml_file::FileError> for Failure {
     fn from(error: crate::toml_file::FileError) -> Self {
         Self::usage(error)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use anyhow::{Context, anyhow};
+
+    use super::*;
+
+    #[tokio::test]
+    async fn the_text_of_a_cause_is_given_once() {
+        let failed = scopetree::scoped("work", async |_| Err::<(), _>(anyhow!("out of paper")));
+        let Failure { message, .. } = failed.await.context("cannot print").unwrap_err().into();
+        assert!(message.starts_with("cannot print: "), "{message}");
+        assert_eq!(message.matches("out of paper").count(), 1, "{message}");
     }
 }

@@ -1,6 +1,10 @@
-//! The `scopetree` program: argument parsing, wiring and rendering.
+//! The `scopetree` program, and the parts of it that other programs can use.
 //!
-//! This crate has no API. To embed an agent, use `scopetree-host`.
+//! - [`Program`] is the whole command line, for a build of `scopetree` with your own plugins.
+//! - [`Catalogue`] lists the plugins that a config file can name.
+//! - [`ConfigFile`] keeps the plugins of an embedded host in step with such a file.
+//!
+//! To embed an agent, start with `scopetree-host`.
 
 mod app;
 mod backend;
@@ -9,7 +13,6 @@ mod commands;
 mod config;
 mod console;
 mod context;
-mod control;
 mod exit;
 mod listing;
 mod log;
@@ -25,6 +28,7 @@ use clap::Parser;
 use scopetree::Scope;
 
 use crate::cli::Cli;
+pub use crate::config::{Catalogue, ConfigFile};
 use crate::context::Context;
 use crate::exit::{Exit, Failure};
 use crate::signals::Signals;
@@ -32,30 +36,60 @@ use crate::signals::Signals;
 /// For whatever a command left open by returning early.
 const CLOSE_DEADLINE: Duration = Duration::from_secs(30);
 
-#[doc(hidden)]
-pub fn main() -> ExitCode {
-    let cli = Cli::parse();
-    log::install();
-    let exit = match tokio::runtime::Runtime::new() {
-        Ok(runtime) => {
-            let exit = runtime.block_on(run(cli));
-            // A read of stdin or a write to a stalled stdout cannot be interrupted.
-            runtime.shutdown_background();
-            exit
-        }
-        Err(error) => Failure::failed(format!("cannot start the runtime: {error}")).report(),
-    };
-    log::flush();
-    exit.into()
+/// The `scopetree` command line, with a choice of plugins.
+///
+/// ```no_run
+/// use scopetree_agent::{Catalogue, Program};
+///
+/// fn main() -> std::process::ExitCode {
+///     Program::new(Catalogue::new().enable("wake")).main()
+/// }
+/// ```
+#[derive(Debug)]
+#[must_use = "a program does nothing until `main` is called"]
+pub struct Program {
+    catalogue: Catalogue,
 }
 
-async fn run(cli: Cli) -> Exit {
+impl Program {
+    /// A program whose config can name the plugins of `catalogue`.
+    pub fn new(catalogue: Catalogue) -> Self {
+        Self { catalogue }
+    }
+
+    /// Runs the command that the process's arguments name.
+    ///
+    /// Call it from `main`, outside any runtime: it starts tokio, handles signals, and installs a
+    /// `tracing` subscriber unless there is one.
+    pub fn main(self) -> ExitCode {
+        let cli = Cli::parse();
+        log::install();
+        let exit = match tokio::runtime::Runtime::new() {
+            Ok(runtime) => {
+                let exit = runtime.block_on(run(cli, self.catalogue));
+                // A read of stdin or a write to a stalled stdout cannot be interrupted.
+                runtime.shutdown_background();
+                exit
+            }
+            Err(error) => Failure::failed(format!("cannot start the runtime: {error}")).report(),
+        };
+        log::flush();
+        exit.into()
+    }
+}
+
+#[doc(hidden)]
+pub fn main() -> ExitCode {
+    Program::new(Catalogue::new()).main()
+}
+
+async fn run(cli: Cli, catalogue: Catalogue) -> Exit {
     let root = Scope::root("scopetree");
     let signals = match Signals::listen(&root) {
         Ok(signals) => signals,
         Err(error) => return Failure::failed(format!("cannot handle signals: {error}")).report(),
     };
-    let context = Context { common: cli.common, scope: Scope::clone(&root), signals };
+    let context = Context { common: cli.common, scope: Scope::clone(&root), signals, catalogue };
     let mut exit = cli.command.run(&context).await.unwrap_or_else(Failure::report);
     let signal = context.signals.received();
     if let Err(error) = root.close_within(CLOSE_DEADLINE).await {

@@ -12,6 +12,10 @@ pub(crate) fn json_line(value: &impl Serialize) -> anyhow::Result<String> {
     Ok(escape_json(&serde_json::to_string(value)?) + "\n")
 }
 
+pub(crate) async fn print(text: String) -> Result<Exit, Failure> {
+    crate::console::print(text).await.map_or_else(write_failure, |()| Ok(Exit::Success))
+}
+
 /// A reader that has seen enough, as `head` has, is no failure.
 pub(crate) fn write_failure(error: io::Error) -> Result<Exit, Failure> {
     match error.kind() {

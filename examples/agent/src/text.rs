@@ -1,10 +1,20 @@
-//! Making other people's text safe and short enough for a terminal.
+//! Reading other people's text, and making it safe and short enough for a terminal.
 
 use std::time::Duration;
 
 pub(crate) use scopetree_host::util::escape_json;
 use scopetree_host::util::is_high_control;
 use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
+
+/// UTF-8, or what a byte order mark names: Windows PowerShell writes UTF-16.
+pub(crate) fn decode(bytes: &[u8]) -> Result<String, String> {
+    let (text, encoding, is_malformed) = encoding_rs::UTF_8.decode(bytes);
+    if is_malformed {
+        let line = text.lines().take_while(|line| !line.contains('\u{fffd}')).count() + 1;
+        return Err(format!("line {line} is not {}; save it as UTF-8", encoding.name()));
+    }
+    Ok(text.into_owned())
+}
 
 /// Replaces whatever could move the cursor or reorder a line. Newlines and tabs stay.
 ///

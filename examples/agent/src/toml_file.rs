@@ -11,7 +11,7 @@ use serde::de::IntoDeserializer;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
-use crate::text::one_line;
+use crate::text::{decode, one_line};
 
 const MAX_BYTES: u64 = 1 << 20;
 const MAX_DEPTH: usize = 32;
@@ -104,27 +104,8 @@ fn read_now(path: &Path) -> io::Result<String> {
     if bytes.len() as u64 > MAX_BYTES {
         return Err(io::Error::other("it is larger than the limit of 1 MiB"));
     }
-    let text = decode(bytes).map_err(io::Error::other)?;
-    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
-}
-
-pub(crate) fn decode(bytes: Vec<u8>) -> Result<String, String> {
-    // Windows PowerShell writes UTF-16, always with a mark.
-    let unit = match bytes[..] {
-        [0xff, 0xfe, ..] => u16::from_le_bytes,
-        [0xfe, 0xff, ..] => u16::from_be_bytes,
-        _ => {
-            return String::from_utf8(bytes).map_err(|error| {
-                let valid = &error.as_bytes()[..error.utf8_error().valid_up_to()];
-                let line = valid.split(|byte| *byte == b'\n').count();
-                format!("line {line} is not UTF-8; save the file as UTF-8")
-            });
-        }
-    };
-    let (pairs, odd) = bytes.as_chunks();
-    let units: Vec<_> = pairs.iter().copied().map(unit).collect();
-    let text = String::from_utf16(&units).ok().filter(|_| odd.is_empty());
-    text.ok_or_else(|| "it is not valid UTF-16; save the file as UTF-8".into())
+    let text = decode(&bytes).map_err(io::Error::other)?;
+    Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
 }
 
 /// The file's top table, with the place of each key and value.

@@ -3,12 +3,10 @@
 //! rmcp drops a line that it cannot parse, which leaves a call unanswered. It also needs some
 //! hundred bytes for each JSON value, however short.
 
-use std::{cell::Cell, fmt, io};
+use std::io;
 
-use serde::{
-    Deserialize, Deserializer,
-    de::{DeserializeSeed, Error, IgnoredAny, MapAccess, SeqAccess, Visitor},
-};
+use scopetree_host::util::check_json;
+use serde::{Deserialize, de::IgnoredAny};
 use serde_json::{json, value::RawValue};
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, BufReader};
 use tokio_util::io::StreamReader;
@@ -55,8 +53,7 @@ struct Envelope<'a> {
 
 fn check(line: Vec<u8>, max_values: usize) -> Vec<u8> {
     let json = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&line);
-    let counter = Counter { count: &Cell::new(0), limit: max_values };
-    let Err(error) = counter.deserialize(&mut serde_json::Deserializer::from_slice(json)) else {
+    let Err(error) = check_json(json, max_values) else {
         return line;
     };
     let message = format!("the message cannot be read: {error}");
@@ -70,64 +67,4 @@ fn check(line: Vec<u8>, max_values: usize) -> Vec<u8> {
         None => format!(r#""error":{}"#, json!({ "code": INVALID_REQUEST, "message": message })),
     };
     format!("{{\"jsonrpc\":\"2.0\",\"id\":{id},{rest}}}\n").into()
-}
-
-/// Reads a value and keeps nothing of it. A key counts as a value.
-#[derive(Clone, Copy)]
-struct Counter<'a> {
-    count: &'a Cell<usize>,
-    limit: usize,
-}
-
-impl<'de> DeserializeSeed<'de> for Counter<'_> {
-    type Value = ();
-
-    fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<(), D::Error> {
-        if self.count.replace(self.count.get() + 1) == self.limit {
-            return Err(Error::custom(format!("it has more than {} JSON values", self.limit)));
-        }
-        deserializer.deserialize_any(self)
-    }
-}
-
-impl<'de> Visitor<'de> for Counter<'_> {
-    type Value = ();
-
-    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("JSON")
-    }
-
-    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<(), A::Error> {
-        while items.next_element_seed(self)?.is_some() {}
-        Ok(())
-    }
-
-    fn visit_map<A: MapAccess<'de>>(self, mut fields: A) -> Result<(), A::Error> {
-        while fields.next_entry_seed(self, self)?.is_some() {}
-        Ok(())
-    }
-
-    fn visit_unit<E>(self) -> Result<(), E> {
-        Ok(())
-    }
-
-    fn visit_bool<E>(self, _: bool) -> Result<(), E> {
-        Ok(())
-    }
-
-    fn visit_i64<E>(self, _: i64) -> Result<(), E> {
-        Ok(())
-    }
-
-    fn visit_u64<E>(self, _: u64) -> Result<(), E> {
-        Ok(())
-    }
-
-    fn visit_f64<E>(self, _: f64) -> Result<(), E> {
-        Ok(())
-    }
-
-    fn visit_str<E>(self, _: &str) -> Result<(), E> {
-        Ok(())
-    }
 }

@@ -129,3 +129,27 @@ async fn a_watch_fits_a_narrow_terminal_heeds_no_color_and_restores_the_screen()
     assert!(!text.contains('\x1b'), "{text:?}");
     assert!(text.lines().all(|line| line.chars().count() < 32), "{text}");
 }
+
+#[tokio::test]
+async fn a_small_pane_gets_the_sessions_and_their_jobs() {
+    let sandbox = sandbox!();
+    let held = Held::by_script(&sandbox, &subagent_script(), &[]).await;
+    let mut command = sandbox.command(["tree"]);
+    command.env("NO_COLOR", "1");
+    let shown = Terminal::start(command, 50).finish(0).await;
+    let starts = ["host_", &held.session, &format!("  {}", held.job), "  ses_", "    job_"];
+    assert_eq!(shown.lines().count(), starts.len(), "{shown}");
+    assert!(shown.lines().zip(starts).all(|(line, start)| line.starts_with(start)), "{shown}");
+    assert!(shown.contains("held, ") && shown.contains("echo first"), "{shown}");
+}
+
+#[tokio::test]
+async fn an_embedded_host_shows_until_it_closes() {
+    let sandbox = sandbox!();
+    let host = scopetree_host::Host::builder().build().await.unwrap();
+    scopetree_control::serve(host.scope(), host.clone(), &sandbox.state()).unwrap();
+    let session = host.location(".").unwrap().open(Default::default()).await.unwrap();
+    until_shown(&sandbox, &["tree"], session.id().as_str()).await;
+    host.close().await.unwrap();
+    assert_eq!(stdout(&sandbox, &["tree", "--json"]).await, "");
+}

@@ -5,6 +5,7 @@ mod approvals;
 mod ceilings;
 mod endings;
 mod files;
+mod first_day;
 mod rebuilds;
 mod results;
 mod resuming;

@@ -100,7 +100,7 @@ async fn every_way_of_saving_is_noticed() {
 
     // The file and its directory appear.
     let config = sandbox.write_config(plugins(&["shell", "jobs"]));
-    assert_eq!(closed().await, json!(["subagent"]));
+    assert_eq!(closed().await, json!(["project", "subagent"]));
     // It is rewritten in place.
     std::fs::write(&config, plugins(&["shell"])).unwrap();
     assert_eq!(closed().await, json!(["jobs"]));

@@ -7,22 +7,20 @@ use serde_json::json;
 
 use crate::{GATE, background, has, shell_step};
 
-const DEMO: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../examples/agent/scripts/demo.toml");
-
 #[tokio::test]
 async fn the_demo_uses_both_results_across_a_rebuild_and_leaves_stdin_alone() {
     let sandbox = sandbox!();
-    let mut command = sandbox.command(["run", "--json", "--script", DEMO]);
+    let mut command = sandbox.command(["demo", "--json"]);
     let done = Running::start(command.stdin(Stdio::piped())).finish().await.expect_code(0);
     let events = done.events();
     assert_eq!(events[0]["type"], "started");
     has(
         &events[1],
-        json!({ "type": "plugins", "started": ["permissions", "shell", "jobs", "subagent"] }),
+        json!({ "type": "plugins", "started": ["permissions", "shell", "jobs", "subagent", "project"] }),
     );
     has(
         &done.events_of("plugins")[1],
-        json!({ "kept": ["permissions"], "closed": ["subagent", "jobs", "shell"] }),
+        json!({ "kept": ["permissions"], "closed": ["project", "subagent", "jobs", "shell"] }),
     );
     assert_eq!(done.events_of("notice").len(), 2);
     let text = "The numbers add up to 5050. There are 25 primes below 100.";
@@ -70,7 +68,7 @@ async fn a_job_that_ends_before_the_turn_does_still_leads_to_the_step_after_it()
     let sandbox = sandbox!();
     let done = sandbox.run_script(&script, &[]).finish().await.expect_code(0);
     assert_eq!(done.result()["text"], "quick");
-    assert_eq!(done.events_of("plugins")[1]["started"], json!(["jobs", "subagent"]));
+    assert_eq!(done.events_of("plugins")[1]["started"], json!(["jobs", "subagent", "project"]));
 }
 
 #[tokio::test]

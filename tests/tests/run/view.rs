@@ -3,7 +3,7 @@
 use scopetree_tests::{Sandbox, Terminal, sandbox};
 use tokio::process::Command;
 
-use crate::{ENDLESS, GATE, background};
+use crate::{ENDLESS, GATE, background, shell_step};
 
 const ERASE_LINE: &str = "\r\x1b[2K";
 
@@ -86,4 +86,17 @@ async fn no_control_character_of_a_model_or_a_job_reaches_the_terminal() {
             |rest: &&str| rest[1..].trim_start_matches(char::is_numeric).starts_with('m');
         assert!(escapes.iter().all(is_colour) && escapes.is_empty() == json.is_some(), "{shown:?}");
     }
+}
+
+#[tokio::test]
+async fn a_terminal_shows_that_the_model_thinks_and_what_a_command_last_printed() {
+    let sandbox = sandbox!();
+    let script = shell_step(&format!("seq 41 42; {GATE}"), "timeout = '1m'")
+        + "[[step]]\nwait = '10m'\nsay = 'never'";
+    let terminal = Terminal::start(command(&sandbox, &script), 80);
+    terminal.until("s) 42", 1).await;
+    sandbox.write("go", "");
+    terminal.until("⋯ thinking (", 1).await;
+    terminal.run.signal(scopetree_tests::Signal::INT);
+    terminal.finish(130).await;
 }

@@ -27,7 +27,7 @@ pub(crate) struct McpArgs {
 
 pub(crate) async fn run(args: McpArgs, context: &Context) -> Result<Exit, Failure> {
     // The client asks its user.
-    let app = App::open(context, Setup::allow_all()).await?;
+    let app = App::open(context, Setup { without_project: true, ..Setup::allow_all() }).await?;
     let served = context.signals.or_stop(serve(&args, &app)).await;
     app.close().await?;
     served.unwrap_or(Ok(Exit::Success))

@@ -42,6 +42,11 @@ impl<'a> Entry<'a> {
         Self { id, options, config_dir }
     }
 
+    /// Whether this is the implied entry of the plugin that `listed` names.
+    pub(super) fn is_default_for(&self, listed: &Self) -> bool {
+        self.id.span().is_empty() && self.id.get_ref() == listed.id.get_ref()
+    }
+
     /// The keys other than `id`. `T` should deny unknown fields.
     pub(super) fn options<T: DeserializeOwned>(&self) -> Result<T, Problem> {
         toml_file::deserialize(self.options.clone())

@@ -15,10 +15,9 @@ use scopetree_host::Ceiling;
 use scopetree_tools::Permissions;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
-use toml::Spanned;
 use toml::de::DeValue;
 
-use self::catalogue::{CATALOGUE, DEFAULTS};
+pub use self::catalogue::Catalogue;
 use self::entry::{Entry, not_a_list};
 use self::models::Models;
 use self::plugins::Listed;
@@ -33,6 +32,7 @@ const PERMISSIONS: &str = "permissions";
 pub(crate) struct Config {
     pub(crate) settings: Settings,
     pub(crate) plugins: PluginList,
+    pub(crate) catalogue: Catalogue,
 }
 
 /// The keys at the top of the file.
@@ -50,36 +50,65 @@ pub(crate) struct Settings {
     pub(crate) max_turns: Option<std::num::NonZeroU32>,
     #[serde(default)]
     pub(crate) store: StoreSettings,
+    /// Whether the list of plugins adds to the defaults, rather than replacing them.
+    #[serde(default)]
+    extend: bool,
     /// Read separately, since each entry's keys depend on its `id`.
     #[serde(rename = "plugin")]
     _plugin: Option<IgnoredAny>,
 }
 
-/// Where the config is, and what the flags add to it.
-pub(crate) struct ConfigFile {
+/// A config file in the format of the `scopetree` program, for a host of your own to
+/// [`follow`](Self::follow).
+#[derive(Debug, Clone)]
+pub struct ConfigFile {
     /// `None` for a user without a home.
     path: Option<PathBuf>,
     /// A file that the user named must exist.
     required: bool,
     allow: Vec<String>,
+    catalogue: Catalogue,
 }
 
 impl ConfigFile {
+    /// The file at `path`, which can name the plugins of `catalogue`. Nothing is read yet.
+    pub fn new(path: impl AsRef<Path>, catalogue: Catalogue) -> Self {
+        let path = std::path::absolute(&path).unwrap_or_else(|_| path.as_ref().into());
+        Self { path: Some(path), required: true, allow: Vec::new(), catalogue }
+    }
+
     /// Never looks in the working directory, since a config can start programs.
-    pub(crate) fn find(named: Option<&Path>, allow: Vec<String>) -> Result<Self, Failure> {
+    pub(crate) fn find(
+        named: Option<&Path>,
+        allow: Vec<String>,
+        catalogue: Catalogue,
+    ) -> Result<Self, Failure> {
         let path = named.map(std::path::absolute).transpose();
         let path = path.map_err(|error| Failure::usage(format!("bad --config: {error}")))?;
         let default = || {
             let dir = etcetera::choose_base_strategy().ok()?.config_dir();
             dir.is_absolute().then(|| dir.join("scopetree").join("config.toml"))
         };
-        Ok(Self { path: path.or_else(default), required: named.is_some(), allow })
+        Ok(Self { path: path.or_else(default), required: named.is_some(), allow, catalogue })
     }
 
     /// The config, and the text that it was read from.
     pub(crate) async fn load(&self) -> Result<(String, Config), FileError> {
         let text = self.read().await?;
         self.parse(&text).map(|config| (text, config))
+    }
+
+    /// Like [`load`](Self::load), for a file that gave `earlier` when it was first read.
+    pub(crate) async fn reload(&self, earlier: &str) -> Result<(String, Config), FileError> {
+        match self.can_be_read_again() {
+            true => self.load().await,
+            false => Ok((earlier.into(), self.parse(earlier)?)),
+        }
+    }
+
+    /// A pipe can be read only once.
+    fn can_be_read_again(&self) -> bool {
+        self.path.as_ref().is_some_and(|path| path.is_file() || !path.exists())
     }
 
     async fn read(&self) -> Result<String, FileError> {
@@ -98,15 +127,25 @@ impl ConfigFile {
     fn interpret(&self, text: &str, dir: &Path) -> Result<Config, Problem> {
         let mut table = toml_file::parse(text)?;
         let list = table.get_mut().remove("plugin");
-        let settings = toml_file::deserialize(table)?;
-        let entries: Vec<_> = match list.map(|list| (list.span(), list.into_inner())) {
-            None => DEFAULTS.iter().map(|id| Entry::implied(id, dir)).collect(),
-            Some((_, DeValue::Array(list))) => {
-                list.into_iter().map(|value| Entry::new(value, dir)).collect::<Result<_, _>>()?
-            }
+        let settings: Settings = toml_file::deserialize(table)?;
+        let mut entries = Vec::new();
+        if list.is_none() || settings.extend {
+            entries.extend(self.catalogue.defaults().map(|id| Entry::implied(id, dir)));
+        }
+        let listed = match list.map(|list| (list.span(), list.into_inner())) {
+            None => Default::default(),
+            Some((_, DeValue::Array(list))) => list,
             Some((span, _)) => return Err(not_a_list(span)),
         };
-        Ok(Config { settings, plugins: self.list(entries, dir)? })
+        for value in listed {
+            let entry = Entry::new(value, dir)?;
+            match entries.iter_mut().find(|earlier| earlier.is_default_for(&entry)) {
+                Some(default) => *default = entry,
+                None => entries.push(entry),
+            }
+        }
+        let plugins = self.list(entries, dir)?;
+        Ok(Config { settings, plugins, catalogue: self.catalogue.clone() })
     }
 
     fn list(&self, mut entries: Vec<Entry<'_>>, dir: &Path) -> Result<PluginList, Problem> {
@@ -119,12 +158,10 @@ impl ConfigFile {
             vec![Listed { plugin: permissions.clone().into(), revision: guard.revision()? }];
         for entry in &entries {
             let twice = |id: &str| entry.problem(format!("plugin `{id}` is listed twice"));
-            let id = entry.id.get_ref().as_str();
-            let plugin = match CATALOGUE.iter().find(|(known, _)| *known == id) {
-                Some((_, build)) => build(entry)?,
-                None if id == PERMISSIONS => return Err(twice(id)),
-                None => return Err(unknown_plugin(&entry.id)),
-            };
+            if entry.id.get_ref() == PERMISSIONS {
+                return Err(twice(PERMISSIONS));
+            }
+            let plugin = self.catalogue.build(entry)?;
             if listed.iter().any(|earlier| earlier.plugin.id() == plugin.id()) {
                 return Err(twice(plugin.id()));
             }
@@ -132,21 +169,6 @@ impl ConfigFile {
         }
         Ok(PluginList { permissions, listed })
     }
-}
-
-/// Refuses an id that no config could give a plugin.
-pub(crate) fn check_plugin_id(id: &Spanned<String>) -> Result<(), Problem> {
-    let name = id.get_ref().trim();
-    let is_known = name.starts_with("mcp:") || plugin_ids().contains(&name);
-    if is_known { Ok(()) } else { Err(unknown_plugin(id)) }
-}
-
-fn plugin_ids() -> Vec<&'static str> {
-    [PERMISSIONS].into_iter().chain(CATALOGUE.iter().map(|(id, _)| *id)).collect()
-}
-
-fn unknown_plugin(id: &Spanned<String>) -> Problem {
-    Problem::unknown(id.span(), "plugin", id.get_ref().trim(), &plugin_ids())
 }
 
 fn is_absent(path: &Path) -> bool {

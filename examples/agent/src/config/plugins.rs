@@ -31,6 +31,8 @@ pub(super) struct Listed {
 #[derive(Clone)]
 pub(crate) struct Plugins {
     location: Location,
+    /// They follow the config's, unless that has one with the same id.
+    added: Arc<[PluginEntry]>,
     state: Arc<Mutex<State>>,
 }
 
@@ -43,7 +45,11 @@ struct State {
 
 impl Plugins {
     pub(crate) fn new(location: Location) -> Self {
-        Self { location, state: Arc::default() }
+        Self { location, added: Arc::default(), state: Arc::default() }
+    }
+
+    pub(crate) fn adding(self, plugins: Vec<PluginEntry>) -> Self {
+        Self { added: plugins.into(), ..self }
     }
 
     pub(crate) async fn apply(&self, list: PluginList) -> Result<Rebuild, Error> {
@@ -72,7 +78,12 @@ impl Plugins {
             let restarts = state.restarts.get(plugin.id()).unwrap_or(&0);
             plugin.clone().revision(format!("{restarts} {revision}"))
         };
-        let entries: Vec<_> = state.list.listed.iter().map(entry).collect();
+        let mut entries: Vec<_> = state.list.listed.iter().map(entry).collect();
+        for added in self.added.iter() {
+            if entries.iter().all(|listed| listed.id() != added.id()) {
+                entries.push(added.clone());
+            }
+        }
         let rebuild = self.location.activate(entries).await?;
         self.warn_of_misspelt_denials(&state.list.permissions).await;
         Ok(rebuild)

@@ -5,6 +5,8 @@
 
 use std::time::Duration;
 
+use scopetree::Scope;
+use scopetree_host::{Error, Location, Rebuild};
 use tokio::time::{Instant, sleep};
 
 use super::{ConfigFile, Plugins};
@@ -13,10 +15,37 @@ const POLL: Duration = Duration::from_millis(100);
 /// An editor's save may pass through an empty or missing file, which must not lift a `deny`.
 const SETTLE_IF_EMPTY: Duration = Duration::from_secs(2);
 
+impl ConfigFile {
+    /// Activates the file's plugins in `location`, and again after each edit until `scope` closes.
+    ///
+    /// A mistake in the file is an error now, and later a `tracing` warning that changes nothing.
+    /// Keys that are not about plugins, such as `model`, are checked but not applied.
+    ///
+    /// ```
+    /// use scopetree_agent::{Catalogue, ConfigFile};
+    ///
+    /// # #[tokio::main] async fn main() -> anyhow::Result<()> {
+    /// # let dir = tempfile::tempdir()?;
+    /// # let path = dir.path().join("config.toml");
+    /// std::fs::write(&path, "[[plugin]]\nid = 'wake'")?;
+    /// let host = scopetree_host::Host::builder().build().await?;
+    /// let config = ConfigFile::new(path, Catalogue::new());
+    /// let first = config.follow(host.scope(), &host.location(".")?).await?;
+    /// assert_eq!(first.started, ["permissions", "wake"]);
+    /// # Ok(host.close().await?) }
+    /// ```
+    pub async fn follow(&self, scope: &Scope, location: &Location) -> Result<Rebuild, Error> {
+        let (text, config) = self.load().await.map_err(Error::invalid)?;
+        let (file, plugins) = (self.clone(), Plugins::new(location.clone()));
+        let first = plugins.apply(config.plugins).await?;
+        scope.fork("config", async move |_| watch(file, text, plugins).await);
+        Ok(first)
+    }
+}
+
 /// Applies each new content once it has stopped changing. A broken one changes nothing.
 pub(crate) async fn watch(file: ConfigFile, text: String, plugins: Plugins) -> anyhow::Result<()> {
-    // A pipe can be read only once.
-    if file.path.as_ref().is_none_or(|path| path.exists() && !path.is_file()) {
+    if !file.can_be_read_again() {
         return Ok(());
     }
     let mut handled = Ok(text);

@@ -9,6 +9,7 @@ use toml::Spanned;
 
 use super::progress::BUILT_IN;
 use super::template;
+use crate::config::Catalogue;
 use crate::toml_file::{self, FileError, Flag, Problem};
 
 #[derive(Debug, Deserialize)]
@@ -61,23 +62,28 @@ impl Call {
 }
 
 impl Script {
-    pub(crate) async fn load(path: &Path) -> Result<Self, FileError> {
+    pub(crate) async fn load(path: &Path, catalogue: &Catalogue) -> Result<Self, FileError> {
         let text = toml_file::read(path).await?;
-        Self::parse(&text).map_err(|problem| problem.in_file(path, &text))
+        Self::parse(&text, catalogue).map_err(|problem| problem.in_file(path, &text))
     }
 
-    fn parse(text: &str) -> Result<Self, Problem> {
+    pub(crate) fn demo(catalogue: &Catalogue) -> Result<Self, FileError> {
+        let text = include_str!("../../scripts/demo.toml");
+        Self::parse(text, catalogue).map_err(|problem| problem.in_file("demo.toml".as_ref(), text))
+    }
+
+    fn parse(text: &str, catalogue: &Catalogue) -> Result<Self, Problem> {
         let script: Self = toml_file::deserialize(toml_file::parse(text)?)?;
         if script.steps.is_empty() {
             return Err(Problem::at(0..0, "the script has no [[step]]"));
         }
-        check(&script.steps)?;
+        check(&script.steps, catalogue)?;
         for subagent in &script.subagents {
             if subagent.steps.is_empty() {
                 let message = "this subagent has no [[subagent.step]]";
                 return Err(Problem::at(subagent.prompt.span(), message));
             }
-            check(&subagent.steps)?;
+            check(&subagent.steps, catalogue)?;
         }
         Ok(script)
     }
@@ -101,14 +107,14 @@ impl Script {
 }
 
 /// Each name must have been given, once, by an earlier step.
-fn check(steps: &[Spanned<Step>]) -> Result<(), Problem> {
+fn check(steps: &[Spanned<Step>], catalogue: &Catalogue) -> Result<(), Problem> {
     let mut names = BUILT_IN.to_vec();
     for spanned in steps {
         let step = spanned.get_ref();
         if step.say.is_none() && step.calls.is_empty() {
             return Err(Problem::at(spanned.span(), "a step needs a `say` or a `call`"));
         }
-        step.rebuild.iter().try_for_each(crate::config::check_plugin_id)?;
+        step.rebuild.iter().try_for_each(|id| catalogue.check_id(id))?;
         let calls = &names[BUILT_IN.len()..];
         if let Some(name) = step.after.iter().find(|name| !calls.contains(&name.get_ref().trim())) {
             return Err(Problem::unknown(name.span(), "call name", name.get_ref(), calls));

@@ -4,6 +4,8 @@ mod file;
 mod progress;
 mod template;
 
+use std::sync::Arc;
+
 use anyhow::Context;
 use scopetree_host::{Message, Model, ModelReply, ModelRequest, async_trait};
 
@@ -15,12 +17,12 @@ use crate::text::one_line;
 
 /// It keeps no state: each reply follows from the conversation alone, so a session can be resumed.
 pub(crate) struct ScriptModel {
-    script: Script,
+    script: Arc<Script>,
     plugins: Plugins,
 }
 
 impl ScriptModel {
-    pub(crate) fn new(script: Script, plugins: Plugins) -> Self {
+    pub(crate) fn new(script: Arc<Script>, plugins: Plugins) -> Self {
         Self { script, plugins }
     }
 

@@ -2,11 +2,13 @@
 
 mod command;
 mod script;
+mod standing;
 
 use scopetree_host::{Activation, Decision, Error, Plugin, ToolCall, ToolUse, async_trait};
 use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 
+pub use self::standing::StandingApprovals;
 use self::{
     command::Pattern,
     script::{Clarity, Script},

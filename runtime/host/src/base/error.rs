@@ -140,12 +140,13 @@ impl From<Cause> for Error {
     }
 }
 
-/// An error with its sources, on one line. It ends at an [`Error`], whose message is complete.
-pub(crate) fn describe(error: &anyhow::Error) -> String {
+/// An error and its sources, as `{error:#}` gives them, but with nothing said twice: the text of an
+/// [`Error`] or a [`Cause`] already includes its sources.
+pub fn describe(error: &anyhow::Error) -> String {
     let mut parts = Vec::new();
     for link in error.chain() {
         parts.push(link.to_string());
-        if link.is::<Error>() {
+        if link.is::<Error>() || link.is::<Cause>() {
             break;
         }
     }

@@ -4,6 +4,7 @@ mod clock;
 mod duration;
 mod error;
 mod id;
+mod json;
 mod limits;
 mod monitor;
 mod outside;

@@ -6,6 +6,8 @@ use std::net::IpAddr;
 use std::path::Path;
 use std::time::Duration;
 
+pub use super::error::describe;
+pub use super::json::check_json;
 use super::shorten;
 
 /// The candidate that `wanted` is most likely a misspelling of, for a "did you mean" hint.

@@ -253,7 +253,8 @@ impl Job {
         }
     }
 
-    pub(crate) fn record(&self) -> JobRecord {
+    /// Its record as it stands. Unlike [`status`](Self::status), this looks at no process.
+    pub fn record(&self) -> JobRecord {
         self.0.state.read(|state| state.record.clone())
     }
 

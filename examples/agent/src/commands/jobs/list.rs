@@ -5,13 +5,14 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anstyle::{AnsiColor, Style};
+use scopetree_control::Client;
 use scopetree_host::store::{JobFilter, JobQuery};
 use scopetree_host::{HostId, JobId, JobState, JobStatus, SessionId};
 use serde::Serialize;
 
+use super::filter::Filter;
 use super::inspector::{Inspector, needs_resume, resume_hint};
 use crate::console;
-use crate::control::Client;
 use crate::exit::{Exit, Failure};
 use crate::listing::{json_line, state_of};
 use crate::text::{brief, clip, one_line};
@@ -35,26 +36,31 @@ struct Row {
     awaits_resume: bool,
 }
 
-pub(super) async fn run(inspector: &Inspector, json: bool) -> Result<Exit, Failure> {
+pub(super) async fn run(
+    inspector: &Inspector,
+    filter: &Filter,
+    json: bool,
+) -> Result<Exit, Failure> {
     let now_ms = jiff::Timestamp::now().as_millisecond().unsigned_abs();
-    let rows = rows(inspector, now_ms).await?;
+    let rows = rows(inspector, filter, now_ms).await?;
     let text = match () {
         () if json => rows.iter().map(json_line).collect::<Result<String, _>>()?,
         () if rows.is_empty() => {
-            one_line(&format!("no jobs in {}", inspector.state.display()), usize::MAX) + "\n"
+            let which = if filter.is_empty() { "" } else { "such " };
+            one_line(&format!("no {which}jobs in {}", inspector.state.display()), usize::MAX) + "\n"
         }
         () => table(&rows, now_ms),
     };
     super::print(text).await
 }
 
-async fn rows(inspector: &Inspector, now_ms: u64) -> Result<Vec<Row>, Failure> {
+async fn rows(inspector: &Inspector, filter: &Filter, now_ms: u64) -> Result<Vec<Row>, Failure> {
     let store = inspector.host.store();
     let mut live = inspector.settle(&store.jobs(&JobQuery::new(JobFilter::Running)).await?).await?;
     live.extend(from_live_hosts(inspector).await);
 
     let (mut sessions, mut rows) = (HashMap::new(), Vec::new());
-    for job in store.jobs(&JobQuery::new(JobFilter::All)).await? {
+    for job in filter.jobs(inspector).await? {
         if let Entry::Vacant(unread) = sessions.entry(job.session.clone()) {
             unread.insert(store.session(&job.session).await?);
         }

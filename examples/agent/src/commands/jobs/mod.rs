@@ -1,5 +1,6 @@
 //! `scopetree jobs`: the jobs in a state directory, whichever host started them.
 
+mod filter;
 mod inspector;
 mod list;
 mod logs;
@@ -10,17 +11,19 @@ use std::time::Duration;
 use clap::{Args, Subcommand};
 use scopetree_host::parse_duration;
 
+use self::filter::{Filter, resolve};
 use self::inspector::Inspector;
-use crate::console;
 use crate::context::Context;
 use crate::exit::{Exit, Failure};
-use crate::listing::write_failure;
+use crate::listing::print;
 
 #[derive(Debug, Args)]
 pub(crate) struct JobsArgs {
-    /// Print one JSON object a line
+    /// Print one JSON object per line
     #[arg(long, global = true)]
     json: bool,
+    #[command(flatten)]
+    filter: Filter,
     #[command(subcommand)]
     action: Option<Action>,
 }
@@ -29,6 +32,7 @@ pub(crate) struct JobsArgs {
 enum Action {
     /// Print a job's output
     Logs {
+        /// The job's id, or its start
         id: String,
         /// Keep printing until the job ends
         #[arg(long, short)]
@@ -36,6 +40,7 @@ enum Action {
     },
     /// Stop a job and everything that it started
     Stop {
+        /// The job's id, or its start
         id: String,
         /// How long it gets to end by itself before it is killed
         #[arg(long, value_name = "D", value_parser = parse_duration, default_value = "3s")]
@@ -47,16 +52,19 @@ pub(crate) async fn run(args: JobsArgs, context: &Context) -> Result<Exit, Failu
     let work = async {
         let inspector = Inspector::open(context).await?;
         match &args.action {
-            None => list::run(&inspector, args.json).await,
-            Some(Action::Logs { id, follow }) => {
-                logs::run(&inspector, id, *follow, args.json).await
+            None => list::run(&inspector, &args.filter, args.json).await,
+            Some(_) if !args.filter.is_empty() => {
+                Err(Failure::usage("--running, --session and --dir only filter the list"))
             }
-            Some(Action::Stop { id, grace }) => stop::run(&inspector, id, *grace, args.json).await,
+            Some(Action::Logs { id, follow }) => {
+                let id = resolve(&inspector, id).await?;
+                logs::run(&inspector, id.as_str(), *follow, args.json).await
+            }
+            Some(Action::Stop { id, grace }) => {
+                let id = resolve(&inspector, id).await?;
+                stop::run(&inspector, id.as_str(), *grace, args.json).await
+            }
         }
     };
     context.signals.or_stop(work).await.unwrap_or_else(|signal| Ok(Exit::Signal(signal)))
-}
-
-async fn print(text: String) -> Result<Exit, Failure> {
-    console::print(text).await.map_or_else(write_failure, |()| Ok(Exit::Success))
 }

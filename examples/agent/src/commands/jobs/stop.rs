@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
+use scopetree_control::{Client, Stopped};
 use scopetree_host::store::{JobRecord, Write};
 use scopetree_host::{ErrorCode, HostId, SessionOptions, StopOutcome};
 use tokio::time::Instant;
 
 use super::inspector::{Inspector, needs_resume};
-use crate::control::{Client, Stopped};
 use crate::exit::{Exit, Failure};
 use crate::listing::{json_line, state_of};
 use crate::text::one_line;
@@ -117,5 +117,5 @@ fn as_stored(job: JobRecord) -> Box<Stopped> {
     } else {
         StopOutcome::Incomplete
     };
-    Box::new(Stopped { status, outcome })
+    Box::new(Stopped::new(status, outcome))
 }

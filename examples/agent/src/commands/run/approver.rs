@@ -1,10 +1,9 @@
 //! Asking the person at the terminal about a tool call.
 
-use std::collections::HashSet;
 use std::sync::Arc;
 
 use scopetree_host::{Approval, ApprovalRequest, ToolUse};
-use scopetree_tools::Permissions;
+use scopetree_tools::StandingApprovals;
 use serde_json::Value;
 use tokio::sync::Mutex;
 
@@ -18,49 +17,7 @@ pub(super) struct Approver {
     plugins: Plugins,
     floor: Floor,
     /// Holding it keeps the questions in a line.
-    always: Arc<Mutex<Always>>,
-}
-
-/// What was answered with "always".
-#[derive(Default)]
-struct Always {
-    tools: HashSet<String>,
-    /// Rules for the commands of a shell.
-    commands: Vec<String>,
-    /// The arguments of shell calls that no rule can express.
-    scripts: Vec<Value>,
-}
-
-impl Always {
-    fn covers(&self, call: &ToolUse, permissions: Permissions) -> bool {
-        let Some(script) = as_shell_call(call) else { return self.tools.contains(&call.tool) };
-        let permissions = if call.tool == script.tool { permissions } else { Permissions::new() };
-        self.scripts.contains(&call.input) || permissions.allow(&self.commands).allows_call(&script)
-    }
-
-    /// What [`add`](Self::add) would allow.
-    fn extent(call: &ToolUse) -> String {
-        match as_shell_call(call).map(|script| Permissions::rules_for(&script)) {
-            None => one_line(&call.tool, 128),
-            Some(rules) if rules.is_empty() => "this exact call".to_owned(),
-            Some(rules) => printable(&rules.join(", ")),
-        }
-    }
-
-    fn add(&mut self, call: ToolUse) {
-        match as_shell_call(&call) {
-            Some(script) => {
-                self.commands.extend(Permissions::rules_for(&script));
-                self.scripts.push(call.input);
-            }
-            None => _ = self.tools.insert(call.tool),
-        }
-    }
-}
-
-/// Claude Code's `Bash` also has its script in `command`.
-fn as_shell_call(call: &ToolUse) -> Option<ToolUse> {
-    matches!(&*call.tool, "shell" | "Bash").then(|| ToolUse::new("shell", call.input.clone()))
+    always: Arc<Mutex<StandingApprovals>>,
 }
 
 impl Approver {
@@ -76,7 +33,7 @@ impl Approver {
             return Ok(Approval::Allow);
         }
         let mut always = self.always.lock().await;
-        if !needs_person && always.covers(&call, permissions) {
+        if !needs_person && always.covers(&call, &permissions) {
             return Ok(Approval::Allow);
         }
         let tool = one_line(&call.tool, 128);
@@ -91,7 +48,7 @@ impl Approver {
             )));
         };
         let _floor = self.floor.lock().await;
-        let (shown, extent) = (describe(&call), Always::extent(&call));
+        let (shown, extent) = (describe(&call), printable(&StandingApprovals::extent(&call)));
         let question = match needs_person {
             true => format!("{shown}Allow? [y]es, [n]o and why: "),
             false => format!("{shown}Allow? [y]es, [n]o and why, [a]lways for {extent}: "),

@@ -7,8 +7,7 @@ use tokio::io::{AsyncRead, AsyncReadExt};
 
 use super::prompt::MAX_BYTES;
 use crate::exit::Failure;
-use crate::text::one_line;
-use crate::toml_file;
+use crate::text::{decode, one_line};
 
 const STDIN: &str = "-";
 
@@ -28,11 +27,11 @@ impl Attachments {
                 all.images.push((path.clone(), data));
                 continue;
             }
-            let text = toml_file::decode(data).ok().filter(|text| !text.contains('\0'));
+            let text = decode(&data).ok().filter(|text| !text.contains('\0'));
             let text = text.ok_or_else(|| {
                 refuse(path, "it is neither UTF-8 text nor a PNG, JPEG, GIF or WebP image")
             })?;
-            all.text += &quote(path, text.trim_start_matches('\u{feff}'));
+            all.text += &quote(path, &text);
             if all.text.len() as u64 > MAX_BYTES {
                 return Err(refuse(path, "the prompt would pass the limit of 8 MiB"));
             }

@@ -1,56 +1,48 @@
 //! `scopetree run`: one held query.
 
+mod activity;
 mod approver;
 mod attach;
-mod ceiling;
 mod output;
 mod prompt;
 mod view;
 
-use std::num::NonZeroU32;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
-use scopetree_host::{Ceiling, Event, Events, Outcome, Query, QueryOptions, Released, Session};
-use scopetree_host::{SessionId, SessionOptions, parse_duration};
+use scopetree_host::{Event, Events, Outcome, Query, Released, Session};
+use scopetree_host::{SessionId, SessionOptions};
 use tokio::sync::Notify;
 
 use self::approver::Approver;
 use self::attach::Attachments;
-use self::output::Output;
+use self::output::{Format, Output};
 use self::prompt::Fallback;
+use super::limits::LimitArgs;
 use crate::app::{App, Setup};
 use crate::backend::BackendArgs;
-use crate::cli::at_least_one;
 use crate::context::Context;
 use crate::exit::{Exit, Failure};
 
 /// How long a reader gets for the rest of the output, after a signal and the cleanup.
 const LAST_WORDS: Duration = Duration::from_secs(2);
 
-#[derive(Debug, Args)]
+#[derive(Debug, Default, Args)]
 pub(crate) struct RunArgs {
     /// The question. Without one, or with -, it is read from stdin
     prompt: Option<String>,
     /// Add an image or a text file to the prompt, or - for stdin. It can be repeated
     #[arg(long, value_name = "FILE")]
     attach: Vec<PathBuf>,
-    /// Print one JSON object a line
+    /// Print one JSON object per line
     #[arg(long)]
     json: bool,
-    /// How long background work may hold the answer: 30s, 1h30m, 0 or none [default: 10m]
-    #[arg(long, value_name = "D", allow_hyphen_values = true)]
-    ceiling: Option<Ceiling>,
-    /// End the hold when the tasks have drained and no turn starts for this long
-    #[arg(long, value_name = "D", value_parser = parse_duration, allow_hyphen_values = true)]
-    drain_grace: Option<Duration>,
-    /// What runs without asking: tools, commands such as 'shell(git status*)', or all
-    #[arg(long, value_name = "RULE,...", value_parser = rules)]
-    allow: Vec<Rules>,
-    /// The most model calls that the prompt may lead to, subagents' included [default: 500 each]
-    #[arg(long, value_name = "N", value_parser = at_least_one)]
-    max_turns: Option<NonZeroU32>,
+    /// Print only the answer
+    #[arg(long, short, conflicts_with = "json")]
+    quiet: bool,
+    #[command(flatten)]
+    limits: LimitArgs,
     /// Carry on a stored session. It needs no prompt
     #[arg(long, value_name = "SESSION")]
     resume: Option<String>,
@@ -58,22 +50,25 @@ pub(crate) struct RunArgs {
     backend: BackendArgs,
 }
 
-/// The rules of one `--allow`.
-type Rules = Vec<String>;
+#[derive(Debug, Args)]
+pub(crate) struct DemoArgs {
+    /// Print one JSON object per line
+    #[arg(long)]
+    json: bool,
+}
 
-/// Splits at the commas outside parentheses.
-fn rules(text: &str) -> Result<Rules, scopetree_host::Error> {
-    let mut depth = 0;
-    let rules = text.split(|character| {
-        depth += i32::from(character == '(') - i32::from(character == ')');
-        character == ',' && depth == 0
-    });
-    let rules: Vec<_> = rules.map(str::to_owned).collect();
-    scopetree_tools::Permissions::new().allow(&rules).validate().map(|()| rules)
+impl From<DemoArgs> for RunArgs {
+    fn from(DemoArgs { json }: DemoArgs) -> Self {
+        Self { json, backend: BackendArgs::demo(), ..Self::default() }
+    }
 }
 
 pub(crate) async fn run(args: RunArgs, context: &Context) -> Result<Exit, Failure> {
-    let output = Output::new(args.json);
+    let output = Output::new(match (args.json, args.quiet) {
+        (true, _) => Format::Json,
+        (_, true) => Format::Answer,
+        _ => Format::View,
+    });
     let has_prompt_argument = args.prompt.is_some();
     let Started { app, session, query, events } =
         context.signals.or_stop(start(args, context, &output)).await??;
@@ -126,11 +121,10 @@ async fn start(args: RunArgs, context: &Context, output: &Output) -> Result<Star
     if attach::reads_stdin(&args.attach) && !is_given {
         return Err(Failure::usage("with `--attach -`, pass the prompt as an argument"));
     }
-    let allow =
-        if args.backend.is_trusted() { Setup::allow_all().allow } else { args.allow.concat() };
-    let loaded = Setup { allow, resume: resume.clone() }.load(context).await?;
+    let allow = args.limits.allow(&args.backend);
+    let loaded = Setup { allow, resume: resume.clone(), ..Setup::default() }.load(context).await?;
     let choice = args.backend.choose(&loaded.config).await?;
-    let ceiling = args.ceiling.map_or_else(ceiling::from_our_variable, |flag| Ok(Some(flag)))?;
+    let hold = args.limits.for_query(&loaded.config.settings)?.close_session();
     let fallback = match (&resume, choice.default_prompt()) {
         (Some(_), _) => Fallback::CarryOn,
         (None, Some(prompt)) => Fallback::Script(prompt),
@@ -140,29 +134,18 @@ async fn start(args: RunArgs, context: &Context, output: &Output) -> Result<Star
     let prompt = prompt::read(given, fallback).await? + &attachments.text;
 
     let app = App::start(context, loaded).await?;
-    let settings = &app.settings;
-    let ceiling = ceiling.or(settings.ceiling.map(|ceiling| ceiling.0));
-    let mut hold =
-        QueryOptions::new().ceiling(ceiling.unwrap_or_else(ceiling::from_claude_variable));
-    if let Some(grace) = args.drain_grace.or(settings.drain_grace.map(|grace| grace.0)) {
-        hold = hold.drain_grace(grace);
-    }
-
     let approver = Approver::new(app.plugins.clone(), output.floor());
-    let mut options = SessionOptions::new()
+    let options = SessionOptions::new()
         .backend(choice.into_backend(&app))
         .approver(async move |request| approver.decide(request).await)
         .paused();
-    if let Some(limit) = args.max_turns.or(settings.max_turns) {
-        options = options.max_turns(limit.get());
-    }
+    let options = args.limits.for_session(options, &app.settings);
     let session = match &resume {
         Some(id) => app.location.resume(id, options).await?,
         None => app.location.open(options).await?,
     };
     let hold = attachments.add_images(&session, hold).await?;
     let events = session.events(session.cursor());
-    let hold = hold.close_session().end_on_store_failure();
     let query = session.query_with(prompt, hold).await?;
     Ok(Started { app, session, query, events })
 }

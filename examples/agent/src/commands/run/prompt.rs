@@ -6,6 +6,7 @@ use std::time::Duration;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 
 use crate::exit::Failure;
+use crate::text::decode;
 
 /// The host's own limit on a message.
 pub(super) const MAX_BYTES: u64 = 8 << 20;
@@ -50,6 +51,6 @@ async fn read_stdin(optional: bool) -> Result<String, Failure> {
     if bytes.len() as u64 > MAX_BYTES {
         return Err(refuse(&"is larger than the limit of 8 MiB"));
     }
-    let text = String::from_utf8(bytes).map_err(|_| refuse(&"is not UTF-8"))?;
-    Ok(text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']).to_owned())
+    let text = decode(&bytes).map_err(|why| refuse(&format_args!("cannot be read: {why}")))?;
+    Ok(text.trim_end_matches(['\r', '\n']).to_owned())
 }

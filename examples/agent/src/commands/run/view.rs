@@ -10,6 +10,7 @@ use serde::Deserialize;
 use serde_json::Value;
 use unicode_width::UnicodeWidthStr;
 
+use super::activity::Activity;
 use crate::console;
 use crate::text::{brief, clip, one_line, printable};
 
@@ -38,15 +39,24 @@ pub(super) struct View {
     labels: HashMap<String, String>,
     /// A hold has begun that output without a live line has yet to mention.
     newly_held: bool,
+    activity: Activity,
 }
 
 impl View {
     pub(super) fn new(session: SessionId) -> Self {
-        let (out, labels) = Default::default();
-        Self { session, out, labels, mid_line: false, answer_shown: false, newly_held: false }
+        Self {
+            session,
+            out: String::new(),
+            labels: HashMap::new(),
+            mid_line: false,
+            answer_shown: false,
+            newly_held: false,
+            activity: Activity::new(),
+        }
     }
 
     pub(super) fn render(&mut self, event: &Event) -> String {
+        self.activity.observe(event);
         match event {
             Event::Started { session, .. } => {
                 self.line(None, QUIET, "", &format!("session {session}"))
@@ -90,19 +100,28 @@ impl View {
         std::mem::take(&mut self.out)
     }
 
-    /// What holds the answer. Where a line cannot be redrawn, it is added to `text` once a hold.
-    pub(super) fn live_line(&mut self, session: &Session, text: &mut String) -> Option<String> {
-        let newly_held = std::mem::take(&mut self.newly_held);
-        let hold = session.hold()?;
-        hold.tasks.iter().for_each(|task| self.remember(task.id.as_str(), &task.label));
-        let Some(columns) = console::columns() else {
+    /// What the turn is busy with, or what holds the answer. Where a line cannot be redrawn, each
+    /// hold is added to `text` once.
+    pub(super) async fn live_line(
+        &mut self,
+        session: &Session,
+        text: &mut String,
+    ) -> Option<String> {
+        let (hold, newly_held) = (session.hold(), std::mem::take(&mut self.newly_held));
+        for task in hold.iter().flat_map(|hold| &hold.tasks) {
+            self.remember(task.id.as_str(), &task.label);
+        }
+        // The last column would wrap on some terminals.
+        let Some(columns) = console::columns().map(|columns| columns.saturating_sub(1)) else {
             if newly_held && !self.mid_line {
-                *text += &(hold_line(&hold, DEFAULT_COLUMNS) + "\n");
+                *text += &(hold_line(&hold?, DEFAULT_COLUMNS) + "\n");
             }
             return None;
         };
-        // The last column would wrap on some terminals.
-        Some(paint(WAITING, &hold_line(&hold, columns.saturating_sub(1))))
+        Some(match self.activity.describe(session).await {
+            Some(activity) => paint(QUIET, &one_line(&activity, columns)),
+            None => paint(WAITING, &hold_line(&hold?, columns)),
+        })
     }
 
     fn remember(&mut self, job: &str, label: &str) {
@@ -206,14 +225,7 @@ impl View {
             self.stream(&outcome.text);
         }
         self.end_line();
-        let why = match outcome.released {
-            Released::Settled => None,
-            Released::Ceiling => Some("the ceiling ran out, so this answer may be stale"),
-            Released::DrainGrace => Some("no turn followed the tasks, so this answer may be stale"),
-            Released::Interrupted => Some("interrupted"),
-            _ if outcome.is_error => None,
-            _ => Some("the backend ended early, so this answer may be stale"),
-        };
+        let why = caveat(outcome);
         // This must be read, so it may wrap.
         self.out.extend(why.map(|why| paint(WAITING, &format!("! {why}")) + "\n"));
         let lists = [
@@ -238,6 +250,18 @@ impl View {
                 format!("{} tokens in, {} out{cost}", usage.input_tokens, usage.output_tokens);
             self.line(None, QUIET, "", &cost);
         }
+    }
+}
+
+/// Why the answer is not final, if it is not.
+pub(super) fn caveat(outcome: &Outcome) -> Option<&'static str> {
+    match outcome.released {
+        Released::Settled => None,
+        Released::Ceiling => Some("the ceiling ran out, so this answer may be stale"),
+        Released::DrainGrace => Some("no turn followed the tasks, so this answer may be stale"),
+        Released::Interrupted => Some("interrupted"),
+        _ if outcome.is_error => None,
+        _ => Some("the backend ended early, so this answer may be stale"),
     }
 }
 

@@ -6,13 +6,13 @@ use std::path::Path;
 use std::time::Duration;
 
 use clap::Args;
+use scopetree_control::{Client, Sighting};
 use serde_json::json;
 use tokio::time::MissedTickBehavior;
 
-use self::view::View;
+use self::view::{Extent, View};
 use crate::console;
 use crate::context::Context;
-use crate::control::{Client, Sighting};
 use crate::exit::{Exit, Failure};
 use crate::listing::{json_line, write_failure};
 
@@ -20,13 +20,16 @@ const PATIENCE: Duration = Duration::from_secs(3);
 /// Also how long a watch waits for a host, so that a stuck one does not slow the others' frames.
 const REFRESH: Duration = Duration::from_secs(1);
 
+/// With fewer columns, the tree's indentation leaves no room for a job's label.
+const NARROW: usize = 60;
+
 /// The alternate screen, without a cursor.
 const ENTER_SCREEN: &str = "\x1b[?1049h\x1b[?25l";
 const LEAVE_SCREEN: &str = "\x1b[?25h\x1b[?1049l";
 
 #[derive(Debug, Args)]
 pub(crate) struct TreeArgs {
-    /// Print one JSON object a line for each host
+    /// Print one JSON object per host
     #[arg(long)]
     json: bool,
     /// Refresh every second, until Ctrl-C
@@ -54,7 +57,7 @@ async fn show(args: &TreeArgs, state: &Path, redraws: bool) -> Result<Exit, Fail
     loop {
         ticks.tick().await;
         let hosts = Client::new(state)?.look(if args.watch { REFRESH } else { PATIENCE }).await?;
-        let lines = || View::new(console::columns(), args.all).render(&hosts, state);
+        let lines = || lines(&hosts, state, args.all);
         let text = match () {
             () if args.json => as_json(&hosts)?,
             () if redraws => as_screen(lines()),
@@ -70,9 +73,22 @@ async fn show(args: &TreeArgs, state: &Path, redraws: bool) -> Result<Exit, Fail
     }
 }
 
+/// The whole tree, or in a pane that is too small for it, the sessions and their jobs.
+fn lines(hosts: &[Sighting], state: &Path, all: bool) -> Vec<String> {
+    let columns = console::columns();
+    let whole =
+        View::new(columns, if all { Extent::All } else { Extent::Tree }).render(hosts, state);
+    match columns {
+        Some(columns) if !all && (columns < NARROW || whole.len() >= terminal_rows()) => {
+            View::new(Some(columns), Extent::Work).render(hosts, state)
+        }
+        _ => whole,
+    }
+}
+
 fn as_json(hosts: &[Sighting]) -> anyhow::Result<String> {
     let at_ms = jiff::Timestamp::now().as_millisecond();
-    let line = |Sighting { host, pid, snapshot }: &Sighting| {
+    let line = |Sighting { host, pid, snapshot, .. }: &Sighting| {
         let mut fields = match snapshot {
             Ok(snapshot) => serde_json::to_value(snapshot)?,
             Err(error) => json!({ "host": host, "error": format!("{error:#}") }),

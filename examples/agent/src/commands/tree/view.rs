@@ -6,11 +6,12 @@ use std::time::Duration;
 
 use anstyle::{AnsiColor, Style};
 use scopetree::{NodeKind, NodeState, Snapshot};
-use scopetree_host::{Blocker, HostSnapshot, JobKind, JobStatus, SessionSnapshot};
+use scopetree_control::Sighting;
+use scopetree_host::{Blocker, HoldInfo, HostSnapshot, JobKind, JobStatus, LocationSnapshot};
+use scopetree_host::{SessionId, SessionSnapshot};
 use unicode_width::UnicodeWidthStr;
 
 use crate::console;
-use crate::control::Sighting;
 use crate::listing::state_of;
 use crate::text::{brief, clip, one_line};
 
@@ -46,9 +47,19 @@ const PLUMBING: &[&str] = &[
     "handler",
 ];
 
+/// How much of a host is shown.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Extent {
+    /// Its sessions and their jobs.
+    Work,
+    Tree,
+    /// Also its own fibers.
+    All,
+}
+
 pub(super) struct View {
     columns: usize,
-    all: bool,
+    extent: Extent,
     colour: bool,
     lines: Vec<String>,
 }
@@ -64,18 +75,18 @@ struct Detail {
 }
 
 impl View {
-    pub(super) fn new(columns: Option<usize>, all: bool) -> Self {
+    pub(super) fn new(columns: Option<usize>, extent: Extent) -> Self {
         let colour = console::style_for(&std::io::stdout(), TITLE) == TITLE;
         // The last column stays free: some terminals wrap as soon as it is written.
         let columns = columns.map_or(DEFAULT_COLUMNS, |columns| columns.saturating_sub(1));
-        Self { columns, all, colour, lines: Vec::new() }
+        Self { columns, extent, colour, lines: Vec::new() }
     }
 
     pub(super) fn render(mut self, hosts: &[Sighting], state: &Path) -> Vec<String> {
         if hosts.is_empty() {
             self.line("", QUIET, &format!("no host is running in {}", state.display()), None, "");
         }
-        for Sighting { host, pid, snapshot } in hosts {
+        for Sighting { host, pid, snapshot, .. } in hosts {
             if !self.lines.is_empty() {
                 self.lines.push(String::new());
             }
@@ -93,12 +104,19 @@ impl View {
 
     fn host(&mut self, title: &str, host: &HostSnapshot) {
         self.line("", TITLE, title, Some(host.tree.age()), "");
+        if self.extent == Extent::Work {
+            for location in &host.locations {
+                self.work(location, None, "");
+            }
+        }
         for plugin in host.locations.iter().flat_map(|location| &location.plugins) {
             if let Some(error) = &plugin.error {
                 self.line("│ ", BAD, &format!("plugin {} failed:", plugin.id), None, error);
             }
         }
-        host.sessions().for_each(|session| self.waits(session));
+        if self.extent != Extent::Work {
+            host.sessions().for_each(|session| self.waits(session));
+        }
         for Blocker { path, node, .. } in host.blockers() {
             // The end of a path says the most, so it is read from the inside out.
             let names = path.iter().skip(1).rev().filter(|name| !PLUMBING.contains(&name.as_str()));
@@ -107,7 +125,36 @@ impl View {
             self.line("│   ", PLAIN, &names, None, "");
             self.line("│   ", QUIET, &format!("from {}", node.location()), None, "");
         }
-        self.tree(&host.tree, &details(host));
+        if self.extent != Extent::Work {
+            self.tree(&host.tree, &details(host));
+        }
+    }
+
+    /// The sessions under `parent`, each followed by its jobs and its subagents.
+    fn work(&mut self, location: &LocationSnapshot, parent: Option<&SessionId>, indent: &str) {
+        let is_open = |id: &&SessionId| location.sessions.iter().any(|open| open.session == **id);
+        for session in &location.sessions {
+            if session.parent.as_ref().filter(is_open) != parent {
+                continue;
+            }
+            let (style, mut note) = match &session.hold {
+                _ if session.closing => (BAD, "stopping".to_owned()),
+                Some(hold) => (WAITING, format!("is held, {}", time_left(hold))),
+                None => (TITLE, describe_session(session)),
+            };
+            if parent.is_none() {
+                note += &format!("  {}", location.cwd.display());
+            }
+            self.line(indent, style, session.session.as_str(), None, &note);
+            let indent = format!("{indent}  ");
+            for job in &session.jobs {
+                let age = Some(Duration::from_millis(job.duration_ms));
+                let note =
+                    if job.state.has_ended() { describe_job(job) } else { job.label.clone() };
+                self.line(&indent, JOB, job.job.as_str(), age, &note);
+            }
+            self.work(location, Some(&session.session), &indent);
+        }
     }
 
     fn waits(&mut self, session: &SessionSnapshot) {
@@ -121,9 +168,7 @@ impl View {
                 self.line("│   ", JOB, job.job.as_str(), None, &job.label);
             }
         } else if let Some(hold) = &session.hold {
-            let left = hold.ceiling_left_ms.map(|left| brief(Duration::from_millis(left)));
-            let ceiling = left.map_or("no ceiling".to_owned(), |left| format!("{left} left"));
-            self.line("│ ", WAITING, &format!("{id} is held"), None, &ceiling);
+            self.line("│ ", WAITING, &format!("{id} is held"), None, &time_left(hold));
             for task in &hold.tasks {
                 self.line("│   ", JOB, task.id.as_str(), None, &task.label);
             }
@@ -172,7 +217,7 @@ impl View {
         while let Some(node) = pending.pop() {
             let is_chore = PLUMBING.contains(&node.name()) || node.name().starts_with("observer ");
             let is_idle = node.state() == NodeState::Open || node.children().next().is_some();
-            if !self.all && is_chore && is_idle {
+            if self.extent != Extent::All && is_chore && is_idle {
                 pending.extend(node.children());
             } else {
                 shown.push(node);
@@ -197,7 +242,7 @@ impl View {
         let job = parent.filter(|_| node.name().starts_with("process "));
         notes.extend(job.map(|job| job.processes.clone()));
         notes.retain(|note| !note.is_empty());
-        if self.all {
+        if self.extent == Extent::All {
             notes.push(format!("{} at {}", node.kind(), node.location()));
         }
         // The ids of sessions and jobs say what they are.
@@ -221,6 +266,11 @@ impl View {
             "{quiet}{guides}{quiet:#}{style}{name}{style:#}{quiet}{age}{quiet:#}{note}"
         ));
     }
+}
+
+fn time_left(hold: &HoldInfo) -> String {
+    let left = hold.ceiling_left_ms.map(|left| brief(Duration::from_millis(left)));
+    left.map_or("no ceiling".to_owned(), |left| format!("{left} left"))
 }
 
 fn details(host: &HostSnapshot) -> Details {

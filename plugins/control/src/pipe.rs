@@ -27,6 +27,7 @@ impl<T: AsyncRead + AsyncWrite + Unpin + Send> Duplex for T {}
 
 pub(super) type Stream = Box<dyn Duplex>;
 
+#[derive(Debug)]
 pub(super) struct Directory(PathBuf);
 
 impl Directory {

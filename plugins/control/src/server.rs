@@ -1,11 +1,13 @@
 //! A host's side.
 
 use std::collections::VecDeque;
+use std::io;
 use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Context;
 use scopetree::{Fiber, Scope};
+use scopetree_host::util::describe;
 use scopetree_host::{Host, JobId};
 use serde::Serialize;
 use tokio::time::timeout;
@@ -18,26 +20,24 @@ const PATIENCE: Duration = Duration::from_secs(10);
 const CONNECTIONS: usize = 32;
 const AFTER_ACCEPT_ERROR: Duration = Duration::from_millis(100);
 
-/// Answers for `host` until `scope` closes, which should be after the host has.
+/// Answers for `host` in the state directory `state`, until `scope` closes.
 ///
-/// A host that cannot be looked at is still of use, so a failure is only a warning.
-pub(crate) fn serve(scope: &Scope, host: Host, state: &Path) {
+/// With `host.scope()` or a scope that is older than the host, a close that hangs can still be looked
+/// at. `scope` keeps a clone of `host`, so dropping the other clones no longer closes it.
+pub fn serve(scope: &Scope, host: Host, state: &Path) -> io::Result<()> {
     let path = super::directory(state);
-    match Directory::create(&path).and_then(|dir| Ok((dir.listen(host.id())?, dir))) {
-        Ok((listener, directory)) => {
-            scope.fork("sweep", async move |_| {
-                for other in directory.hosts().unwrap_or_default() {
-                    let _ = directory.connect(&other).await;
-                }
-                Ok(())
-            });
-            scope.fork("accept", async move |scope| accept(&scope, &listener, &host).await);
+    let (listener, directory) = Directory::create(&path)
+        .and_then(|directory| Ok((directory.listen(host.id())?, directory)))
+        .map_err(|error| io::Error::new(error.kind(), format!("{}: {error}", path.display())))?;
+    let scope = scope.child("control");
+    scope.fork("sweep", async move |_| {
+        for other in directory.hosts().unwrap_or_default() {
+            let _ = directory.connect(&other).await;
         }
-        Err(error) => {
-            let path = path.display();
-            tracing::warn!("`tree` and `jobs stop` cannot reach this host: {path}: {error}");
-        }
-    }
+        Ok(())
+    });
+    scope.fork("accept", async move |scope| accept(&scope, &listener, &host).await);
+    Ok(())
 }
 
 async fn accept(scope: &Scope, listener: &Listener, host: &Host) -> anyhow::Result<()> {
@@ -56,28 +56,32 @@ async fn accept(scope: &Scope, listener: &Listener, host: &Host) -> anyhow::Resu
             oldest.interrupt().await;
         }
         let host = host.clone();
-        connections.push_back(scope.fork("connection", async move |_| {
-            answer(stream, &host).await;
+        connections.push_back(scope.fork("connection", async move |scope| {
+            answer(&scope, stream, host).await;
             Ok(())
         }));
     }
 }
 
-async fn answer(mut stream: Stream, host: &Host) {
+async fn answer(scope: &Scope, mut stream: Stream, host: Host) {
     let Ok(request) = timeout(PATIENCE, protocol::receive(&mut stream, REQUEST_BYTES)).await else {
         return;
     };
     match request {
-        Ok(Request::Snapshot) => reply(stream, Ok(host.snapshot())).await,
+        Ok(Request::Snapshot) => {
+            // It reads the process table.
+            let snapshot = scope.blocking("snapshot", move |_| Ok(host.snapshot())).await;
+            reply(stream, snapshot.map_err(Into::into)).await;
+        }
         Ok(Request::Stop { job, grace_ms }) => {
-            reply(stream, stop(host, &job, Duration::from_millis(grace_ms)).await).await;
+            reply(stream, stop(&host, &job, Duration::from_millis(grace_ms)).await).await;
         }
         Err(error) => reply::<()>(stream, Err(error)).await,
     }
 }
 
 async fn reply<T: Serialize>(mut stream: Stream, result: anyhow::Result<T>) {
-    let reply = result.map_or_else(|error| Reply::Error(format!("{error:#}")), Reply::Ok);
+    let reply = result.map_or_else(|error| Reply::Error(describe(&error)), Reply::Ok);
     // A client that has left or does not read is its own problem.
     let _ = timeout(PATIENCE, protocol::send(&mut stream, reply)).await;
 }

@@ -26,12 +26,22 @@ pub(super) enum Reply<T> {
     Error(String),
 }
 
-/// The same fields as the reply of the `job_stop` tool.
-#[derive(Serialize, Deserialize)]
-pub(crate) struct Stopped {
+/// The result of a stop. It serialises with the same fields as the reply of the `job_stop` tool.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Stopped {
+    /// The job's final status.
     #[serde(flatten)]
-    pub(crate) status: JobStatus,
-    pub(crate) outcome: StopOutcome,
+    pub status: JobStatus,
+    /// What the stop achieved.
+    pub outcome: StopOutcome,
+}
+
+impl Stopped {
+    /// A result with these fields.
+    pub fn new(status: JobStatus, outcome: StopOutcome) -> Self {
+        Self { status, outcome }
+    }
 }
 
 impl From<StopReport> for Stopped {

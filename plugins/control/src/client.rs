@@ -12,24 +12,30 @@ use tokio::time::timeout;
 
 use super::protocol::{self, REPLY_BYTES, Reply, Request, Stopped};
 use super::socket::{Directory, Stream};
-use crate::text::brief;
 
 const HOSTS_AT_ONCE: usize = 128;
 /// How long a stop may take beyond its grace period. The host's own deadline is shorter.
 const STOP_PATIENCE: Duration = Duration::from_secs(30);
 
 /// The running hosts of one state directory.
-pub(crate) struct Client(Option<Directory>);
+#[derive(Debug)]
+pub struct Client(Option<Directory>);
 
 /// A host that is alive, and what it says of itself.
-pub(crate) struct Sighting {
-    pub(crate) host: HostId,
-    pub(crate) pid: Option<i32>,
-    pub(crate) snapshot: anyhow::Result<HostSnapshot>,
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Sighting {
+    /// The host.
+    pub host: HostId,
+    /// Its process, unless that is in another PID namespace.
+    pub pid: Option<i32>,
+    /// What it is doing, or why it has not said.
+    pub snapshot: anyhow::Result<HostSnapshot>,
 }
 
 impl Client {
-    pub(crate) fn new(state: &Path) -> anyhow::Result<Self> {
+    /// Creates nothing. If no host has ever listened in `state`, this client sees none.
+    pub fn new(state: &Path) -> anyhow::Result<Self> {
         let path = super::directory(state);
         match Directory::open(&path) {
             Ok(directory) => Ok(Self(Some(directory))),
@@ -38,8 +44,8 @@ impl Client {
         }
     }
 
-    /// Asks all hosts at once, and gives each `patience` to answer. They come by process id.
-    pub(crate) async fn look(&self, patience: Duration) -> anyhow::Result<Vec<Sighting>> {
+    /// Asks all hosts at once, and gives each `patience` to answer. They are sorted by process id.
+    pub async fn look(&self, patience: Duration) -> anyhow::Result<Vec<Sighting>> {
         let Some(directory) = &self.0 else { return Ok(Vec::new()) };
         let mut hosts = directory.hosts().context("cannot list the control sockets")?;
         hosts.sort();
@@ -56,8 +62,8 @@ impl Client {
         Ok(seen)
     }
 
-    /// Has `host` stop one of its jobs. `None` if it has no socket.
-    pub(crate) async fn stop(
+    /// Asks `host` to stop one of its jobs, by force after `grace`. `None` if it has no socket.
+    pub async fn stop(
         &self,
         host: &HostId,
         job: &JobId,
@@ -84,6 +90,6 @@ async fn ask<T: DeserializeOwned>(
         Ok(Ok(Reply::Ok(answer))) => Ok(answer),
         Ok(Ok(Reply::Error(message))) => Err(anyhow!(message)),
         Ok(Err(error)) => Err(error),
-        Err(_) => Err(anyhow!("no answer in {}", brief(patience))),
+        Err(_) => Err(anyhow!("no answer in {patience:?}")),
     }
 }

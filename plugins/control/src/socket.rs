@@ -16,6 +16,7 @@ const PRIVATE: u32 = 0o700;
 /// The shortest limit on a socket's path among Unix systems.
 const ADDRESS_BYTES: usize = 103;
 
+#[derive(Debug)]
 pub(super) struct Directory {
     path: PathBuf,
     handle: File,
