@@ -5,7 +5,7 @@ use std::sync::Arc;
 use tokio::time::Instant;
 
 use crate::tree::{Admission, Kind, Node, Origin, Wait, context, flag, role};
-use crate::{CancellationToken, Name, ScopeOptions};
+use crate::{CancellationToken, Cause, Name, ScopeOptions};
 
 /// A handle on a node of the tree, which owns fibers, child scopes and finalizers.
 ///
@@ -225,6 +225,26 @@ impl Scope {
     /// [provides](Self::provide).
     pub fn get<T: Send + Sync + 'static>(&self) -> Option<Arc<T>> {
         self.node.get()
+    }
+
+    /// Calls `report` as soon as a fiber whose handle was dropped fails, in this scope or in a
+    /// [child](Self::child) that does not [log failures](ScopeOptions::log_failures).
+    ///
+    /// The scope stays open, and its closer still gets the failure. `report` must not block, may
+    /// be called more than once for a failure, and replaces an earlier one here or further up.
+    ///
+    /// ```
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() {
+    /// let app = scopetree::Scope::root("app");
+    /// let (alarm, mut alarms) = tokio::sync::mpsc::channel(1);
+    /// app.on_fiber_failure(move |cause| drop(alarm.try_send(cause.summary())));
+    /// app.fork("compactor", async |_| Err::<(), _>(anyhow::anyhow!("disk full")));
+    /// assert_eq!(alarms.recv().await.unwrap(), "disk full");
+    /// # }
+    /// ```
+    pub fn on_fiber_failure(&self, report: impl Fn(&Cause) + Send + Sync + 'static) {
+        self.node.watch_failures(Box::new(report));
     }
 
     /// When the earliest [`timeout`](Self::timeout) at or above this scope runs out.

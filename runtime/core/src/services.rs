@@ -73,6 +73,20 @@ impl Services {
         self.extended(other.0.values().cloned())
     }
 
+    /// The services of this map that `base` lacks, or has another value for.
+    #[must_use]
+    pub fn added_to(&self, base: &Services) -> Self {
+        let is_new = |service: &&Service| {
+            base.lookup(service.key).is_none_or(|old| !Arc::ptr_eq(&old.value, &service.value))
+        };
+        Self::new().extended(self.0.values().filter(is_new).cloned())
+    }
+
+    /// Whether the map has no service.
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     pub(crate) fn extended(&self, services: impl IntoIterator<Item = Service>) -> Self {
         let mut map = HashMap::clone(&self.0);
         map.extend(services.into_iter().map(|service| (service.key.id, service)));

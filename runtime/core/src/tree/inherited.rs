@@ -1,13 +1,19 @@
 //! What code inherits from where it was started: its span, its values and its deadline.
 
 use std::cell::RefCell;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Weak};
 
 use tokio::time::Instant;
 use tracing::Span;
 
 use super::state::{Context, State};
-use super::{Finalizer, Kind, Node, Origin, flag, role};
+use super::{Finalizer, Kind, Node, Observer, Origin, flag, role};
+use crate::Cause;
+
+type Report = dyn Fn(&Cause) + Send + Sync;
+
+struct FailureWatcher(Box<Report>);
 
 thread_local! {
     /// The span that the last task started here inherited. Neighbours share one copy of it.
@@ -63,6 +69,23 @@ impl Node {
     pub(crate) fn get<T: Send + Sync + 'static>(&self) -> Option<Arc<T>> {
         let mut providers = self.lineage().filter(|node| node.has(flag::PROVIDES));
         providers.find_map(|node| node.lock().extra()?.values.as_ref()?.get())
+    }
+
+    pub(crate) fn watch_failures(self: &Arc<Self>, report: Box<Report>) {
+        self.provide(Arc::new(FailureWatcher(report)));
+    }
+
+    /// Reports the failure of a fiber that nobody can join, if no body or log stands in between.
+    pub(super) fn tell_watcher(&self, faults: &Cause) {
+        if self.kind != Kind::Fiber || !self.is_observed_by(Observer::Nobody) {
+            return;
+        }
+        let passes_on = |node: &&Node| node.kind == Kind::Plain && !node.has_role(role::LOG_ONLY);
+        let mut owners = self.lineage().skip(1).take_while(passes_on);
+        let own = |node: &Node| node.lock().extra()?.values.as_ref()?.get::<FailureWatcher>();
+        if let Some(watcher) = owners.find_map(own) {
+            self.dispose(catch_unwind(AssertUnwindSafe(|| (watcher.0)(faults))));
+        }
     }
 
     /// The values go last, so that every finalizer can read them.

@@ -234,6 +234,7 @@ impl Node {
         if let Some(faults) = counted {
             if !self.is_observed_by(Observer::Waiting) {
                 self.log(&faults);
+                self.tell_watcher(&faults);
             }
             if !self.returns_to_caller() {
                 self.lineage().nth(2).into_iter().for_each(Node::mark_failure);

@@ -116,6 +116,7 @@ impl Node {
     pub(super) fn announce(self: &Arc<Self>, cause: &Cause) {
         let Some(mut faults) = self.counted(cause) else { return };
         self.log(&faults);
+        self.tell_watcher(&faults);
         if !self.returns_to_caller() {
             self.mark_failure();
         }
