@@ -7,7 +7,9 @@ use std::sync::Arc;
 use anyhow::Context;
 use parking_lot::Mutex;
 use scopetree_host::util::escape_json;
-use scopetree_host::{Activation, Decision, Plugin, ToolCall, ToolResult, ToolUse, async_trait};
+use scopetree_host::{
+    Activation, Decision, Needs, Plugin, ToolCall, ToolResult, ToolUse, async_trait,
+};
 use serde::Deserialize;
 use serde_json::json;
 
@@ -43,6 +45,14 @@ impl Plugin for Audit {
 
     fn is_guard(&self) -> bool {
         true
+    }
+
+    fn revision(&self) -> String {
+        format!("{self:?}")
+    }
+
+    fn needs(&self) -> Option<Needs> {
+        Some(Needs::nothing())
     }
 
     async fn activate(&self, plugin: Activation) -> anyhow::Result<()> {

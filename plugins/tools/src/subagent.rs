@@ -1,6 +1,6 @@
 use schemars::JsonSchema;
 use scopetree_host::{
-    Activation, Error, Job, JobStatus, Plugin, Reply, Session, SubagentSpec, Tool, ToolCall,
+    Activation, Error, Job, JobStatus, Needs, Plugin, Reply, Session, SubagentSpec, Tool, ToolCall,
 };
 use serde::{Deserialize, Serialize};
 
@@ -30,6 +30,10 @@ impl Subagents {
 impl Plugin for Subagents {
     fn id(&self) -> &str {
         "subagent"
+    }
+
+    fn needs(&self) -> Option<Needs> {
+        Some(Needs::nothing())
     }
 
     async fn activate(&self, plugin: Activation) -> anyhow::Result<()> {

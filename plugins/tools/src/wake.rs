@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use jiff::Timestamp;
 use schemars::JsonSchema;
 use scopetree_host::{
-    Activation, DurationArg, Error, NoArguments, Plugin, Tool, ToolCall, Wake, WakeSpec,
+    Activation, DurationArg, Error, Needs, NoArguments, Plugin, Tool, ToolCall, Wake, WakeSpec,
     async_trait,
 };
 use serde::Deserialize;
@@ -31,6 +31,10 @@ impl Wakes {
 impl Plugin for Wakes {
     fn id(&self) -> &str {
         "wake"
+    }
+
+    fn needs(&self) -> Option<Needs> {
+        Some(Needs::nothing())
     }
 
     async fn activate(&self, plugin: Activation) -> anyhow::Result<()> {

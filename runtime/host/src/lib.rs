@@ -68,21 +68,21 @@ pub use serde_json;
 pub use agent::{Agent, Model, ModelError, ModelErrorKind, ModelReply, ModelRequest};
 pub use backend::{Backend, Link};
 pub use base::{
-    ApprovalId, Deadlines, DurationArg, Error, ErrorCode, HostId, JobId, Limits, SessionId, WakeId,
-    parse_duration, util,
+    ApprovalId, Backoff, Deadlines, DurationArg, Error, ErrorCode, HostId, JobId, Limits,
+    SessionId, WakeId, parse_duration, util,
 };
 pub use data::{
     AnswerFormat, Approval, ApprovalRequest, ApprovalState, ApprovalStatus, Budget, Ceiling,
-    Checked, Decision, Event, HoldInfo, Image, JobKind, JobState, JobStatus, JobUpdate, Message,
-    Notice, Offer, Outcome, PluginInfo, PluginProblem, QueryOptions, Rebuild, Released,
-    StopOutcome, StopReport, Task, Terminal, ToolResult, ToolSpec, ToolUse, UpdateReason, Usage,
-    Wake, WakeSpec, brief,
+    Checked, Compaction, Decision, Event, Finish, HoldInfo, Image, JobKind, JobState, JobStatus,
+    JobUpdate, Message, ModelCall, Notice, Offer, Outcome, PluginInfo, PluginMessage,
+    PluginProblem, Prompt, QueryOptions, Rebuild, Released, StopOutcome, StopReport, Task,
+    Terminal, ToolResult, ToolSpec, ToolUse, UpdateReason, Usage, Wake, WakeSpec, brief,
 };
 pub use driver::{Events, Query, Receipt};
 pub use host::{Blocker, Host, HostBuilder, HostSnapshot, LocationSnapshot, SessionSnapshot};
 pub use job::{Chunk, Control, Ending, Job, JobSpec, Output, ProcessInfo, Progress, Work};
 pub use location::Location;
-pub use plugin::{Activation, Plugin, PluginEntry};
+pub use plugin::{Activation, Needs, Plugin, PluginEntry, PluginState, Reload};
 pub use session::{
     AgentSpec, JobContext, Recovered, Runner, Session, SessionOptions, SubagentSpec,
 };

@@ -48,6 +48,18 @@ async fn a_job_outlives_the_rebuild_of_the_plugin_that_started_it() {
 }
 
 #[tokio::test]
+async fn with_reload_affected_the_later_plugins_are_kept() {
+    let sandbox = sandbox!();
+    let config = |ids: &[&str]| format!("reload = 'affected'\n{}", plugins(ids));
+    sandbox.write_config(config(&["audit", "shell"]));
+    let mut run = held_on(&sandbox, &[]).await;
+    sandbox.write_config(config(&["shell"]));
+    let expected = json!({ "kept": ["permissions", "shell"], "closed": ["audit"], "started": [] });
+    has(&run.until("plugins").await, expected);
+    finish_with_one_notice(&sandbox, run).await;
+}
+
+#[tokio::test]
 async fn a_job_outlives_the_removal_of_its_plugin() {
     let sandbox = sandbox!();
     sandbox.write_config(plugins(&["audit", "shell"]));

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use etcetera::BaseStrategy;
-use scopetree_host::Ceiling;
+use scopetree_host::{Ceiling, Reload};
 use scopetree_tools::Permissions;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
@@ -48,6 +48,8 @@ pub(crate) struct Settings {
     pub(crate) ceiling: Option<Flag<Ceiling>>,
     pub(crate) drain_grace: Option<Flag<Duration>>,
     pub(crate) max_turns: Option<std::num::NonZeroU32>,
+    #[serde(default)]
+    reload: Reload,
     #[serde(default)]
     pub(crate) store: StoreSettings,
     /// Whether the list of plugins adds to the defaults, rather than replacing them.
@@ -144,7 +146,7 @@ impl ConfigFile {
                 None => entries.push(entry),
             }
         }
-        let plugins = self.list(entries, dir)?;
+        let plugins = PluginList { reload: settings.reload, ..self.list(entries, dir)? };
         Ok(Config { settings, plugins, catalogue: self.catalogue.clone() })
     }
 
@@ -167,7 +169,7 @@ impl ConfigFile {
             }
             listed.push(Listed { plugin, revision: entry.revision()? });
         }
-        Ok(PluginList { permissions, listed })
+        Ok(PluginList { permissions, listed, reload: Reload::default() })
     }
 }
 

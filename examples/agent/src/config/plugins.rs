@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use scopetree_host::util::nearest;
-use scopetree_host::{Error, Location, PluginEntry, Rebuild};
+use scopetree_host::{Error, Location, PluginEntry, Rebuild, Reload};
 use scopetree_tools::Permissions;
 use tokio::sync::Mutex;
 
@@ -13,6 +13,7 @@ pub(crate) struct PluginList {
     /// Also the first of `listed`.
     pub(crate) permissions: Permissions,
     pub(super) listed: Vec<Listed>,
+    pub(super) reload: Reload,
 }
 
 impl PluginList {
@@ -84,6 +85,7 @@ impl Plugins {
                 entries.push(added.clone());
             }
         }
+        self.location.set_reload(state.list.reload);
         let rebuild = self.location.activate(entries).await?;
         self.warn_of_misspelt_denials(&state.list.permissions).await;
         Ok(rebuild)

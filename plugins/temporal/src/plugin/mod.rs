@@ -11,7 +11,7 @@ use std::time::Duration;
 use anyhow::Context;
 use scopetree_host::util::millis;
 use scopetree_host::{
-    Activation, Error, ErrorCode, Plugin, Reply, Tool, ToolCall, ToolSpec, async_trait,
+    Activation, Error, ErrorCode, Needs, Plugin, Reply, Tool, ToolCall, ToolSpec, async_trait,
 };
 use scopetree_tools::{ShellArguments, ShellStdin};
 use serde::Deserialize;
@@ -21,6 +21,7 @@ use self::job::RemoteJob;
 use self::runner::{RemoteRunner, Ticket};
 use crate::Server;
 use crate::client::{Client, Submission};
+use crate::server::Key;
 use crate::wire::{self, Request};
 
 const ID: &str = "temporal";
@@ -196,6 +197,19 @@ impl Temporal {
 impl Plugin for Temporal {
     fn id(&self) -> &str {
         ID
+    }
+
+    fn revision(&self) -> String {
+        // `Debug` leaves the key out.
+        match &self.server.key {
+            Some(Key::Given(key)) => format!("{self:?} {key:?}"),
+            Some(Key::File(path)) => format!("{self:?} from {path:?}"),
+            None => format!("{self:?}"),
+        }
+    }
+
+    fn needs(&self) -> Option<Needs> {
+        Some(Needs::nothing().tool("shell"))
     }
 
     async fn activate(&self, plugin: Activation) -> anyhow::Result<()> {

@@ -10,8 +10,8 @@ use std::time::Duration;
 
 use schemars::JsonSchema;
 use scopetree_host::{
-    Activation, DurationArg, Error, ErrorCode, Job, JobStatus, NoArguments, Plugin, Reply, Tool,
-    ToolCall, async_trait, brief,
+    Activation, DurationArg, Error, ErrorCode, Job, JobStatus, Needs, NoArguments, Plugin, Reply,
+    Tool, ToolCall, async_trait, brief,
 };
 use serde::Deserialize;
 use serde_json::json;
@@ -44,6 +44,10 @@ impl Jobs {
 impl Plugin for Jobs {
     fn id(&self) -> &str {
         "jobs"
+    }
+
+    fn needs(&self) -> Option<Needs> {
+        Some(Needs::nothing())
     }
 
     async fn activate(&self, plugin: Activation) -> anyhow::Result<()> {

@@ -4,7 +4,7 @@ mod command;
 mod script;
 mod standing;
 
-use scopetree_host::{Activation, Decision, Error, Plugin, ToolCall, ToolUse, async_trait};
+use scopetree_host::{Activation, Decision, Error, Needs, Plugin, ToolCall, ToolUse, async_trait};
 use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 
@@ -28,7 +28,7 @@ const HARMLESS: &[&str] = &[
 
 /// The `permissions` plugin: a guard that decides whether a tool may be called.
 ///
-/// A denied tool is refused and an allowed one runs. Of the rest, the tools that only read, wait
+/// A denied tool is neither offered nor run, and an allowed one runs. Of the rest, the tools that only read, wait
 /// for or stop the session's jobs run, and so do the wake tools and `subagent`, since the calls
 /// that they lead to are checked in turn.
 /// Any other goes to the session's approver, and is refused if there is none.
@@ -225,13 +225,23 @@ impl Plugin for Permissions {
         true
     }
 
+    fn revision(&self) -> String {
+        format!("{self:?}")
+    }
+
+    fn needs(&self) -> Option<Needs> {
+        Some(Needs::nothing())
+    }
+
     async fn activate(&self, plugin: Activation) -> anyhow::Result<()> {
         self.validate()?;
         let rules = std::sync::Arc::new(self.clone());
-        Ok(plugin.before_call(async move |call: ToolCall, request: ToolUse| {
+        plugin.before_call(async move |call: ToolCall, request: ToolUse| {
             let needs_parsing = request.tool == "shell" && rules.names_commands();
             let decide = move || rules.decide(&request, call.is_foreign());
             Ok(if needs_parsing { tokio::task::spawn_blocking(decide).await? } else { decide() })
-        })?)
+        })?;
+        let deny = self.deny.clone();
+        Ok(plugin.deny_tools(move |tool| covers(&deny, tool))?)
     }
 }

@@ -17,7 +17,7 @@ use std::{
 };
 
 use scopetree_host::{
-    Activation, Error, ErrorCode, Job, JobContext, Plugin, Reply, Session, Tool, ToolCall,
+    Activation, Error, ErrorCode, Job, JobContext, Needs, Plugin, Reply, Session, Tool, ToolCall,
     async_trait,
 };
 use scopetree_process::{Command, Containment, Process, SpawnError, Stdin};
@@ -189,6 +189,14 @@ impl Shell {
 impl Plugin for Shell {
     fn id(&self) -> &str {
         ID
+    }
+
+    fn revision(&self) -> String {
+        format!("{self:?}")
+    }
+
+    fn needs(&self) -> Option<Needs> {
+        Some(Needs::nothing())
     }
 
     async fn activate(&self, plugin: Activation) -> anyhow::Result<()> {

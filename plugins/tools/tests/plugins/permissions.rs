@@ -65,3 +65,19 @@ async fn a_malformed_rule_stops_every_tool() {
     assert_eq!(test.call("job_list", json!({})).await.error_code(), Some(ErrorCode::Denied));
     test.close().await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn changed_rules_are_never_taken_for_the_same_and_a_denied_tool_is_not_offered() {
+    let allowing = Permissions::new().allow(["all"]);
+    let test = TestHost::start([allowing.clone().into(), echoes(TOOLS)]).await;
+    let denying = || [allowing.clone().deny(["git_*", "shell(rm *)"]).into(), echoes(TOOLS)];
+    assert_eq!(test.rebuild(denying()).await.kept, [""; 0]);
+    assert_eq!(test.rebuild(denying()).await.kept, ["permissions", "echoes"]);
+    assert_eq!(test.call("git_push", json!({})).await.error_code(), Some(ErrorCode::Denied));
+    let offered = test.location().offer().await.tools;
+    assert_eq!(
+        offered.iter().map(|tool| &tool.name).collect::<Vec<_>>(),
+        TOOLS[..4].iter().collect::<Vec<_>>()
+    );
+    test.close().await;
+}

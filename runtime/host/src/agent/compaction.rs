@@ -32,7 +32,7 @@ impl Turn<'_> {
                 break;
             }
             let mut recap = self.history.recap_before(self.link.session(), count).await?;
-            recap.summary = self.summarize(&recap, count, fixed + room).await?;
+            self.update_recap(&mut recap, count, fixed + room).await?;
             room = room_by(self.gauge);
             self.history.compact(self.link, count, recap, room).await?;
             has_changed = true;

@@ -4,6 +4,7 @@ mod checkpoint;
 mod compaction;
 mod error;
 mod history;
+mod hooks;
 mod model;
 mod recap;
 mod request;
@@ -32,7 +33,7 @@ use crate::{Backend, Link, Terminal};
 #[derive(Clone)]
 #[must_use]
 pub struct Agent {
-    model: Arc<dyn Model>,
+    model: Arc<dyn crate::Model>,
     system: Option<String>,
     window: usize,
     context: Option<u64>,
@@ -40,7 +41,7 @@ pub struct Agent {
 
 impl Agent {
     /// An agent that shows `model` the whole conversation, for as long as it fits.
-    pub fn new(model: impl Model) -> Self {
+    pub fn new(model: impl crate::Model) -> Self {
         Self { model: Arc::new(model), system: None, window: usize::MAX, context: None }
     }
 

@@ -8,8 +8,8 @@ use std::fmt::Write;
 use super::recap::{Recap, element, summary_bytes};
 use super::size::{self, shorten};
 use super::turn::{Stop, Turn};
-use super::{ModelError, ModelErrorKind, ModelRequest};
-use crate::{Message, brief};
+use super::{ModelError, ModelErrorKind};
+use crate::{Compaction, Message, ModelRequest, brief};
 
 const SYSTEM: &str = "You write the notes from which an agent carries on its work, once the \
     conversation so far is out of its view.";
@@ -25,8 +25,26 @@ const OVERFLOWS: usize = 8;
 const LEAST_PART_BYTES: usize = 1024;
 
 impl Turn<'_> {
+    /// Brings `recap`'s summary and notes up to date with the first `count` kept messages.
+    pub(super) async fn update_recap(
+        &mut self,
+        recap: &mut Recap,
+        count: usize,
+        room: usize,
+    ) -> Result<(), Stop> {
+        let plan = || Compaction::new(self.history.kept()[..count].to_vec(), &recap.summary);
+        let changed = self.link.on_compact(self.scope, plan).await;
+        let (summary, notes) = changed.map(|it| (it.summary, it.notes)).unwrap_or_default();
+        recap.notes = shorten(&notes.join("\n"), summary_bytes(usize::MAX)).into_owned();
+        recap.summary = match summary {
+            Some(summary) => shorten(&summary, summary_bytes(usize::MAX)).into_owned(),
+            None => self.summarize(recap, count, room).await?,
+        };
+        Ok(())
+    }
+
     /// Adds the first `count` kept messages to `recap`'s summary, in requests of about `room` bytes.
-    pub(super) async fn summarize(
+    async fn summarize(
         &mut self,
         recap: &Recap,
         count: usize,
@@ -93,7 +111,7 @@ impl Turn<'_> {
             let request = ModelRequest::new(self.link.session(), &scope)
                 .with_system(SYSTEM)
                 .with_messages(vec![message]);
-            let reply = self.agent.model.respond(&request).await?;
+            let reply = self.respond(&request, true).await?;
             self.link.add_usage(reply.usage);
             Ok(reply.text)
         };

@@ -8,8 +8,8 @@ use serde_json::Value;
 
 use super::history::History;
 use super::size::{self, Gauge};
-use super::{Agent, ModelError, ModelErrorKind, ModelReply, ModelRequest};
-use crate::{Error, Event, Link, Message, Terminal, ToolSpec, ToolUse};
+use super::{Agent, ModelError, ModelErrorKind};
+use crate::{Error, Event, Link, Message, ModelReply, ModelRequest, Terminal, ToolSpec, ToolUse};
 
 const CALLS_IN_A_REPLY: usize = 512;
 /// How many replies in a row may be cut in a call before the turn fails.
@@ -163,7 +163,7 @@ impl Turn<'_> {
             .with_system(&preamble.system)
             .with_messages(self.history.view())
             .with_tools(&preamble.tools);
-        let mut reply = self.agent.model.respond(&request).await?;
+        let mut reply = self.respond(&request, false).await?;
         self.link.add_usage(reply.usage);
         if !request.has_streamed() {
             request.stream_text(&reply.text).await;

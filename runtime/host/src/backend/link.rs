@@ -6,7 +6,8 @@ use serde_json::Value;
 
 use crate::base::{Error, dispose};
 use crate::data::{
-    AnswerFormat, Checked, Event, Message, Task, Terminal, ToolResult, ToolUse, Usage, WakeSpec,
+    AnswerFormat, Checked, Compaction, Event, Message, ModelCall, Task, Terminal, ToolResult,
+    ToolUse, Usage, WakeSpec,
 };
 use crate::job::Control;
 use crate::session::Session;
@@ -51,6 +52,7 @@ impl Link {
     /// all the same. Once the host is being [suspended](crate::Host::suspend), this never returns.
     pub async fn take_input(&self) -> Result<Option<Message>, Error> {
         self.session.core().wait_for_capacity().await;
+        self.session.wait_for_screening().await;
         if self.session.state().update(State::park) {
             return std::future::pending().await;
         }
@@ -134,6 +136,26 @@ impl Link {
         crate::tool::report_foreign(&self.session, &self.scope, call, result).await;
     }
 
+    /// Puts a model call before the `before_model` hooks, in a child of `scope`. After an error,
+    /// do not call the model. `None` means that there is no such hook, and `call` was not built.
+    pub async fn before_model(
+        &self,
+        scope: &Scope,
+        call: impl Fn() -> ModelCall,
+    ) -> Result<Option<ModelCall>, Error> {
+        self.session.before_model(scope, call).await
+    }
+
+    /// Puts a compaction before the `on_compact` hooks, in a child of `scope`. `None` means that
+    /// there is no such hook, or that one has failed and the session was warned.
+    pub async fn on_compact(
+        &self,
+        scope: &Scope,
+        plan: impl Fn() -> Compaction,
+    ) -> Option<Compaction> {
+        self.session.on_compact(scope, plan).await
+    }
+
     /// A turn has begun, so the held answer is stale.
     pub fn turn_started(&self) {
         self.session.state().update(State::turn_started);
@@ -161,10 +183,12 @@ impl Link {
     }
 
     /// The turn has ended. Store its messages first.
+    ///
+    /// An answer that could be final passes the `before_finish` hooks here, which may give new input.
     pub async fn turn_ended(&self, mut terminal: Terminal) {
         terminal.value = self.answer_format().and_then(|format| format.parse(&terminal.text));
         self.session.core().wait_for_capacity().await;
-        self.session.state().update(|state| state.turn_ended(terminal));
+        self.session.end_turn(&self.scope, terminal).await;
         self.session.core().save_soon();
     }
 

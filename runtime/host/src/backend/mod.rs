@@ -17,6 +17,35 @@ use crate::session::Session;
 ///
 /// A backend only reports what happens, through its [`Link`]. The host decides when an answer is
 /// final, by one rule for all backends.
+///
+/// ```
+/// use scopetree_host::testing::TestHost;
+/// use scopetree_host::{Backend, Link, Message, SessionOptions, Terminal, async_trait};
+///
+/// struct Shouter;
+///
+/// #[async_trait]
+/// impl Backend for Shouter {
+///     async fn run(&self, link: Link) -> anyhow::Result<()> {
+///         loop {
+///             link.wait_for_input().await;
+///             link.turn_started();
+///             let input = link.take_input().await?;
+///             link.count_model_call()?;
+///             let answer = input.as_ref().and_then(Message::text).unwrap_or("").to_uppercase();
+///             link.record(Message::assistant(&answer, Vec::new())).await?;
+///             link.turn_ended(Terminal::answer(answer)).await;
+///             link.idle();
+///         }
+///     }
+/// }
+///
+/// # #[tokio::main(flavor = "current_thread")] async fn main() -> anyhow::Result<()> {
+/// let test = TestHost::start([]).await;
+/// let session = test.open(SessionOptions::new().backend(Shouter)).await;
+/// assert_eq!(session.query("hello").await?.outcome().await.text, "HELLO");
+/// # Ok(()) }
+/// ```
 #[async_trait]
 pub trait Backend: Send + Sync + 'static {
     /// Serves one session, from its first input until [`Link::scope`] closes.

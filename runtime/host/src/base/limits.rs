@@ -69,13 +69,26 @@ settings! {
 }
 
 settings! {
+    /// When a plugin that has failed is started again. Each delay is twice the one before, and
+    /// after a minute without a failure they start afresh.
+    Backoff {
+        /// The first delay.
+        first: Duration = Duration::from_millis(500),
+        /// The longest delay.
+        longest: Duration = Duration::from_secs(60),
+        /// The restarts in a row after which the plugin stays failed.
+        times: u32 = u32::MAX,
+    }
+}
+
+settings! {
     /// How long a host waits for code that it does not control.
     Deadlines {
         /// For a plugin's `activate`.
         activation: Duration = Duration::from_secs(30),
         /// For a plugin's scope to close.
         teardown: Duration = Duration::from_secs(10),
-        /// For calls in flight when a rebuild begins.
+        /// For the calls in flight of the plugins that a rebuild closes.
         calls: Duration = Duration::from_secs(10),
         /// For one hook. The time that an approver takes does not count.
         hook: Duration = Duration::from_secs(10),

@@ -20,7 +20,7 @@ pub use self::error::{Error, ErrorCode};
 pub(crate) use self::id::SeededIds;
 pub(crate) use self::id::random_id;
 pub use self::id::{ApprovalId, HostId, JobId, SessionId, WakeId};
-pub use self::limits::{Deadlines, Limits};
+pub use self::limits::{Backoff, Deadlines, Limits};
 pub(crate) use self::monitor::Monitor;
 pub(crate) use self::outside::{Blocking, contain, contain_async, dispose};
 pub(crate) use self::suspension::Suspension;

@@ -1,7 +1,9 @@
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{ApprovalStatus, JobStatus, JobUpdate, Notice, Outcome, Rebuild, ToolUse, Usage};
+use super::{
+    ApprovalStatus, JobStatus, JobUpdate, Notice, Outcome, PluginMessage, Rebuild, ToolUse, Usage,
+};
 use crate::base::{JobId, SessionId, WakeId};
 
 /// Something that happened in a session. It serialises as one object with a `type`.
@@ -70,7 +72,7 @@ pub enum Event {
         /// The tasks that hold it.
         jobs: Vec<JobId>,
     },
-    /// The location's plugins were rebuilt.
+    /// The location's plugins were rebuilt, or one of them has failed or changed its tools.
     Plugins(Box<Rebuild>),
     /// Trouble that does not end the query.
     #[non_exhaustive]
@@ -141,6 +143,8 @@ pub enum Event {
     },
     /// A call waits for approval, or has stopped waiting.
     Approval(Box<ApprovalStatus>),
+    /// A plugin's message was recorded in the conversation.
+    PluginMessage(Box<PluginMessage>),
     /// Read from a later release, whose `type` this one does not know. A host never emits it.
     #[serde(other)]
     Unknown,
@@ -197,6 +201,7 @@ impl Event {
             | Self::Backend { message: value, .. } => weight_of(value),
             Self::Approval(approval) => weight_of(&approval.call.input),
             Self::JobUpdate(update) => update.text.len(),
+            Self::PluginMessage(message) => message.text.len(),
             Self::Notice(notice) => notice.text.len(),
             Self::Result(outcome) => outcome.text.len(),
             _ => 0,

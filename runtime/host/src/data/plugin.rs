@@ -22,6 +22,9 @@ pub struct Rebuild {
     /// Whether the rebuild was only queued, since a plugin asked for it. The lists are then empty.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub queued: bool,
+    /// Changed their tools while they ran. The other lists are then empty.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub tools_changed: Vec<String>,
 }
 
 /// A plugin that failed or hung.
@@ -42,7 +45,7 @@ pub struct PluginInfo {
     pub id: String,
     /// Whether some revision of it runs.
     pub active: bool,
-    /// Why the listed revision does not.
+    /// Why the listed revision does not, or which of its fibers has failed.
     pub error: Option<String>,
 }
 
@@ -50,8 +53,14 @@ pub struct PluginInfo {
 #[derive(Debug, Clone, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Offer {
-    /// Their tools, in the order of their registration.
+    /// Their tools, in the order of their registration, less those that are always denied.
     pub tools: Vec<ToolSpec>,
     /// Their paragraphs for the system prompt, in the same order.
     pub instructions: Vec<String>,
+}
+
+impl Rebuild {
+    pub(crate) fn add_problem(&mut self, plugin: &str, message: String) {
+        self.problems.push(PluginProblem { plugin: plugin.to_owned(), message });
+    }
 }

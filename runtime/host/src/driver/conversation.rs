@@ -9,7 +9,7 @@ use tokio::time::Instant;
 
 use super::{Receipt, SessionCore};
 use crate::base::Error;
-use crate::data::{JobUpdate, Message, Wake};
+use crate::data::{JobUpdate, Message, PluginMessage, Wake};
 use crate::state::{Input, State};
 use crate::store::Write;
 
@@ -130,6 +130,7 @@ impl SessionCore {
 fn user_message(input: &Input) -> Message {
     let notices = input.ended.iter().map(|job| job.notice().render());
     let news = input.updates.iter().map(JobUpdate::render).chain(notices);
+    let news = news.chain(input.messages.iter().map(PluginMessage::render));
     let wakes = input.wakes.iter().map(Wake::render);
     let mut parts: Vec<_> = news.chain(wakes).collect();
     let host_bytes = parts.join("\n\n").len();

@@ -41,7 +41,6 @@ impl Env {
         Ok(records)
     }
 
-    #[allow(dead_code)]
     pub(crate) async fn value(&self, key: &ValueKey) -> Result<Option<Value>, Error> {
         Ok(self.values(&ValueQuery::exact(key)).await?.pop().map(|record| record.value))
     }

@@ -1,6 +1,7 @@
 //! Floor 9: the host, which assembles the rest.
 
 mod abandoned_logs;
+mod models;
 mod retention;
 mod sessions;
 mod snapshot;

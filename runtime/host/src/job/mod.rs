@@ -9,8 +9,8 @@ mod spec;
 mod verdict;
 mod work;
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use scopetree::Scope;
@@ -44,6 +44,8 @@ struct Inner {
     read_cursor: AtomicU64,
     /// Calls and deliveries that may yet carry the ending. While there is one, no notice is sent.
     watchers: AtomicUsize,
+    /// What the hooks have made of its notice's text.
+    notice_text: OnceLock<String>,
     /// Orders the writes of its record.
     lane: Lane,
     /// How long a stop may take after its grace.
@@ -107,6 +109,7 @@ impl Job {
             }),
             read_cursor: AtomicU64::new(0),
             watchers: AtomicUsize::new(0),
+            notice_text: OnceLock::new(),
             lane: Lane::default(),
             stop_deadline: env.deadlines.stop,
             blocking: env.blocking,
@@ -259,9 +262,18 @@ impl Job {
     }
 
     pub(crate) fn notice(&self) -> Notice {
-        self.0
-            .state
-            .read(|s| Notice::new(&s.record.session, s.record.status.clone(), &s.record.text))
+        self.0.state.read(|Changing { record, .. }| {
+            let text = self.0.notice_text.get().unwrap_or(&record.text);
+            Notice::new(&record.session, record.status.clone(), text)
+        })
+    }
+
+    pub(crate) fn set_notice_text(&self, text: String) {
+        let _ = self.0.notice_text.set(text);
+    }
+
+    pub(crate) fn has_notice_text(&self) -> bool {
+        self.0.notice_text.get().is_some()
     }
 
     /// What it was started as, such as its command.

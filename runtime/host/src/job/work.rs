@@ -14,6 +14,36 @@ const HOST_DIED: &str = "its host died while it ran; it was not run again";
 ///
 /// The host's observer drives it, decides the job's state and builds the notice. It outlives the
 /// plugin that started it, so it should own what it needs, in the job's scope.
+///
+/// ```
+/// use std::time::Duration;
+///
+/// use scopetree_host::scopetree::CancellationToken;
+/// use scopetree_host::{Ending, JobSpec, Work, async_trait, testing::TestHost};
+///
+/// struct Timer(CancellationToken);
+///
+/// #[async_trait]
+/// impl Work for Timer {
+///     async fn wait(&self) -> Ending {
+///         self.0.run_until_cancelled(tokio::time::sleep(Duration::from_secs(60))).await;
+///         // After a stop, the host makes the state `stopped`.
+///         Ending::completed("time is up")
+///     }
+///
+///     async fn stop(&self, _grace: Duration) -> Vec<String> {
+///         self.0.cancel();
+///         Vec::new()
+///     }
+/// }
+///
+/// # #[tokio::main(flavor = "current_thread", start_paused = true)] async fn main() -> anyhow::Result<()> {
+/// let test = TestHost::start([]).await;
+/// let launch = async |_job| Ok(Timer(CancellationToken::new()));
+/// test.session().start_work(JobSpec::new("timer"), launch).await?;
+/// assert_eq!(test.next_notice().await.text, "time is up");
+/// # Ok(()) }
+/// ```
 #[async_trait]
 pub trait Work: Send + Sync + 'static {
     /// Waits for the end. Called once, and still polled during a stop.

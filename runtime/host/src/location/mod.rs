@@ -16,7 +16,7 @@ pub(crate) use self::open::Locations;
 use crate::base::{Error, ErrorCode, SessionId, within};
 use crate::data::{Event, Offer, PluginInfo, Rebuild, ToolSpec};
 use crate::env::Env;
-use crate::plugin::{Lease, PluginEntry, Plugins, Registry};
+use crate::plugin::{Demand, Gate, PluginEntry, Plugins, Registry, Reload, owners};
 use crate::session::{Lineage, Origin, Runner, Session, SessionOptions};
 
 /// One working directory's plugins and sessions. Nothing that happens in one touches another.
@@ -41,7 +41,8 @@ impl Location {
     fn new(env: Arc<Env>, all: Arc<Locations>, cwd: PathBuf) -> Result<Self, Error> {
         let parallel = || ScopeOptions::new().parallel();
         let scope = all.scope().child(format!("location {}", cwd.display()));
-        let (plugins, rebuilds) = Plugins::new(scope.child_with("plugins", parallel()));
+        let (plugins, rebuilds) =
+            Plugins::new(scope.child_with("plugins", parallel()), &env.deadlines);
         let (hand_over, handed) = tokio::sync::oneshot::channel::<Self>();
         scope.defer(async move |_| {
             let Ok(location) = handed.await else { return Ok(()) };
@@ -63,8 +64,8 @@ impl Location {
         }));
         let _ = hand_over.send(location.clone());
         let served = location.clone();
-        rebuilder.fork("rebuild", async move |_| {
-            served.0.plugins.serve(&served, rebuilds).await;
+        rebuilder.fork("rebuild", async move |scope| {
+            served.0.plugins.serve(&served, &scope, rebuilds).await;
             Ok(())
         });
         Ok(location)
@@ -77,13 +78,12 @@ impl Location {
 
     /// Makes `list` the active plugins, and reports what that took.
     ///
-    /// The longest prefix whose ids and revisions match is kept. The rest close last to first, and
-    /// the new ones start first to last. A plugin that fails is no error here: see the report.
-    /// Jobs and their notices are not affected.
+    /// By [default](Self::set_reload), the longest prefix whose ids and revisions match is kept. The
+    /// rest close last to first, and the new ones start first to last. A plugin that fails is no
+    /// error here: see the report. Jobs, their notices and the calls of kept plugins go on.
     ///
-    /// The rebuild finishes although this future is dropped. Called from a tool, a hook or an
-    /// activation, it is only [queued](Rebuild::queued). A tool must not wait for a fiber that
-    /// calls this: the rebuild would wait for the tool until the deadline for calls.
+    /// The rebuild finishes although this future is dropped. Called from a tool, a hook, an
+    /// activation or a fiber in one of their scopes, it is only [queued](Rebuild::queued).
     pub async fn activate(
         &self,
         list: impl IntoIterator<Item = PluginEntry>,
@@ -96,20 +96,31 @@ impl Location {
         self.0.plugins.infos()
     }
 
-    /// The tools on offer, once any rebuild has finished.
+    /// Chooses which plugins later rebuilds restart.
+    pub fn set_reload(&self, reload: Reload) {
+        self.0.plugins.set_reload(reload);
+    }
+
+    /// All the tools, denied ones too, once any rebuild has finished.
     pub async fn tools(&self) -> Vec<ToolSpec> {
-        self.registry().await.specs()
+        self.gate().look(|_| Demand::default().awaits_all_if(true)).await.specs()
     }
 
-    /// The tools and the plugins' instructions, as of one moment, once any rebuild has finished.
+    /// The tools to show an agent and the plugins' instructions, as of one moment.
+    ///
+    /// It waits for a rebuild only if that restarts a guard, or a plugin with a part in them.
     pub async fn offer(&self) -> Offer {
-        let registry = self.registry().await;
-        Offer { tools: registry.specs(), instructions: registry.instructions.clone() }
+        let demand =
+            |plugins: &Registry| Demand::default().awaits(plugins.offering()).awaits_guards();
+        self.gate().look(demand).await.offer()
     }
 
-    /// Whether a plugin has a `before_call` hook, once any rebuild has finished.
+    /// Whether a plugin has a `before_call` hook. It waits for a rebuild that restarts one.
     pub async fn has_call_hooks(&self) -> bool {
-        !self.registry().await.before.is_empty()
+        let demand = |plugins: &Registry| {
+            Demand::default().awaits(owners(&plugins.before_call)).awaits_guards()
+        };
+        !self.gate().look(demand).await.before_call.is_empty()
     }
 
     /// Opens a new session.
@@ -194,16 +205,20 @@ impl Location {
         self.0.scope.is_closing()
     }
 
-    pub(crate) async fn lease(&self) -> Lease {
-        self.0.plugins.gate.enter().await
+    pub(crate) fn plugin_list(&self) -> &Plugins {
+        &self.0.plugins
     }
 
-    pub(crate) async fn registry(&self) -> Arc<Registry> {
-        self.0.plugins.gate.registry().await
+    pub(crate) fn gate(&self) -> &Gate {
+        &self.0.plugins.gate
     }
 
     pub(crate) async fn runner(&self, name: &str) -> Option<Arc<dyn Runner>> {
-        self.registry().await.runners.get(name).cloned()
+        let demand = |plugins: &Registry| {
+            let owner = plugins.runner(name).map(|runner| &runner.owner);
+            Demand::default().awaits(owner).awaits_all_if(owner.is_none())
+        };
+        self.gate().look(demand).await.runner(name)?.get()
     }
 
     pub(crate) fn register(&self, session: &Session, scope: &Scope) -> Result<(), Error> {

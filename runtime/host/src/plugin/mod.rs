@@ -2,21 +2,36 @@
 
 mod activation;
 mod dispose;
+mod gate;
+mod hooks;
+mod lease;
+mod list;
+mod needs;
 mod rebuild;
 mod registry;
+mod runs;
+mod sessions;
+mod stored;
+mod tools;
 
 use std::sync::Arc;
 
 use anyhow::Context;
 use async_trait::async_trait;
+use futures::future::BoxFuture;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 pub use self::activation::Activation;
 use self::dispose::dispose;
+pub(crate) use self::gate::{Demand, Gate};
+pub(crate) use self::lease::{Lease, ROUNDS};
+pub use self::needs::{Needs, Reload};
 pub(crate) use self::rebuild::Plugins;
-pub(crate) use self::registry::{Gate, Hook, Lease, Registry, as_plugin_code};
-use crate::base::Error;
+pub(crate) use self::registry::{ListedModel, Owned, Owner, Registry, owners};
+pub use self::stored::PluginState;
+use crate::base::{Backoff, Error};
+use crate::location::Location;
 use crate::tool::parse_arguments;
 
 /// A set of tools, hooks, services and fibers that come and go together.
@@ -32,6 +47,30 @@ pub trait Plugin: Send + Sync + 'static {
         false
     }
 
+    /// Stands for its settings: an active plugin is restarted when this differs. It is never shown.
+    fn revision(&self) -> String {
+        String::new()
+    }
+
+    /// What it takes from earlier plugins. `None`, the default, means that it may take anything.
+    fn needs(&self) -> Option<Needs> {
+        None
+    }
+
+    /// When to start it again after it has failed to activate, or has
+    /// [died](Activation::fail). With `None`, the default, it stays failed until it is changed.
+    fn backoff(&self) -> Option<Backoff> {
+        None
+    }
+
+    /// A future that resolves when something outside the list has changed, such as the plugin's
+    /// source files. The plugin then restarts, with only those that may use its tools or services.
+    ///
+    /// This is asked before each start, and is awaited also while the plugin is failed.
+    fn changed(&self, _location: &Location) -> Option<BoxFuture<'static, ()>> {
+        None
+    }
+
     /// Registers what the plugin offers. It runs again each time the plugin is restarted.
     ///
     /// After an error, a panic or the activation deadline, whatever it did is rolled back.
@@ -43,15 +82,24 @@ pub trait Plugin: Send + Sync + 'static {
 pub struct PluginEntry {
     plugin: Arc<Code>,
     id: String,
-    revision: String,
+    /// The plugin's own, and the one that was set.
+    revisions: (String, String),
     guard: bool,
+    needs: Option<Needs>,
+    backoff: Option<Backoff>,
 }
 
 impl PluginEntry {
-    /// An entry with an empty revision.
+    /// An entry at the plugin's own [revision](Plugin::revision).
     pub fn new(plugin: impl Plugin) -> Self {
-        let (id, guard) = (plugin.id().to_owned(), plugin.is_guard());
-        Self { plugin: Arc::new(Code(Some(Box::new(plugin)))), id, revision: String::new(), guard }
+        Self {
+            id: plugin.id().to_owned(),
+            revisions: (plugin.revision(), String::new()),
+            guard: plugin.is_guard(),
+            needs: plugin.needs(),
+            backoff: plugin.backoff(),
+            plugin: Arc::new(Code(Some(Box::new(plugin)))),
+        }
     }
 
     /// A plugin that is only its `activate`.
@@ -70,10 +118,10 @@ impl PluginEntry {
         Ok(Self::new(parse_arguments::<P>(config)?).revision(revision))
     }
 
-    /// Sets the revision. An active plugin is restarted when its revision differs.
+    /// Sets a revision beside the plugin's own. An active plugin is restarted when either differs.
     #[must_use]
     pub fn revision(mut self, revision: impl Into<String>) -> Self {
-        self.revision = revision.into();
+        self.revisions.1 = revision.into();
         self
     }
 
@@ -81,6 +129,20 @@ impl PluginEntry {
     #[must_use]
     pub fn guard(mut self) -> Self {
         self.guard = true;
+        self
+    }
+
+    /// Declares what it takes from earlier plugins, as [`Plugin::needs`] does.
+    #[must_use]
+    pub fn needs(mut self, needs: Needs) -> Self {
+        self.needs = Some(needs);
+        self
+    }
+
+    /// Restarts it after a failure, as [`Plugin::backoff`] does.
+    #[must_use]
+    pub fn backoff(mut self, backoff: Backoff) -> Self {
+        self.backoff = Some(backoff);
         self
     }
 
@@ -92,6 +154,10 @@ impl PluginEntry {
     /// Whether it is a [guard](Plugin::is_guard).
     pub fn is_guard(&self) -> bool {
         self.guard
+    }
+
+    fn is_same_as(&self, other: &Self) -> bool {
+        self.id == other.id && self.revisions == other.revisions && self.guard == other.guard
     }
 }
 
@@ -112,8 +178,12 @@ impl std::fmt::Debug for PluginEntry {
 struct Code(Option<Box<dyn Plugin>>);
 
 impl Code {
+    fn get(&self) -> Option<&dyn Plugin> {
+        self.0.as_deref()
+    }
+
     async fn activate(&self, activation: Activation) -> anyhow::Result<()> {
-        self.0.as_ref().context("the plugin was dropped")?.activate(activation).await
+        self.get().context("the plugin was dropped")?.activate(activation).await
     }
 }
 

@@ -24,13 +24,13 @@ impl Session {
         prompt: impl Into<String>,
         options: QueryOptions,
     ) -> Result<Query, Error> {
-        let prompt = prompt.into();
         let gives_text =
             self.options().backend.as_ref().is_some_and(|it| !it.gives_typed_answers());
         if options.format.is_some() && gives_text {
             let message = "this session's backend cannot give an answer that fits a schema";
             return Err(Error::new(ErrorCode::Unsupported, message));
         }
+        let prompt = self.on_input(self.work_scope(), prompt.into()).await?;
         super::recovery::follow_the_unfollowed(self).await;
         Query::begin(self.core(), prompt, options).await
     }

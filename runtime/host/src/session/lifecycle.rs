@@ -85,6 +85,9 @@ impl Session {
             let _ = session.close().await;
             return Err(error);
         }
+        if !matches!(origin, Origin::Inspected(_)) {
+            location.gate().session_opened(&session).await;
+        }
         session.start_fibers();
         unfinished.0 = None;
         Ok(session)

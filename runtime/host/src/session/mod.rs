@@ -4,6 +4,7 @@ mod agent_spec;
 mod approvals;
 mod brief;
 mod conversation;
+mod hooks;
 mod images;
 mod jobs;
 mod lifecycle;

@@ -53,6 +53,28 @@ impl JobContext {
 ///
 /// A plugin registers it with [`Activation::runner`](crate::Activation::runner), and a job names
 /// it with [`JobSpec::runner`](crate::JobSpec::runner).
+///
+/// ```
+/// use scopetree_host::store::JobRecord;
+/// use scopetree_host::{Activation, Ending, JobContext, Recovered, Runner, async_trait};
+///
+/// /// For jobs that write their result into their directory.
+/// struct Exports;
+///
+/// #[async_trait]
+/// impl Runner for Exports {
+///     async fn recover(&self, _: &JobRecord, job: JobContext) -> anyhow::Result<Recovered> {
+///         // With no result, the job is `lost`.
+///         let result = std::fs::read_to_string(job.dir()?.join("result"))?;
+///         Ok(Recovered::Ended(Ending::completed(result)))
+///     }
+/// }
+///
+/// // Its jobs start with `JobSpec::new(label).runner("export").recoverable(state)`.
+/// async fn activate(plugin: Activation) -> anyhow::Result<()> {
+///     Ok(plugin.runner("export", Exports)?)
+/// }
+/// ```
 #[async_trait]
 pub trait Runner: Send + Sync + 'static {
     /// Opens the output of a job that has ended, or that runs under another host.

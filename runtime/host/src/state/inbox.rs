@@ -1,10 +1,12 @@
-//! What a session has yet to hear: prompts, notices, job updates and wakes.
+//! What a session has yet to hear: prompts, notices, job updates, plugins' messages and wakes.
 //!
 //! Nothing leaves the inbox until the store has it in the conversation (invariant 8). An entry
 //! either starts a turn, or is deferred: it then waits for a turn that something else starts.
 
 use std::collections::VecDeque;
 
+use super::Screening;
+use super::messages::Messages;
 use super::updates::Updates;
 use crate::base::JobId;
 use crate::data::{Image, Wake};
@@ -18,7 +20,9 @@ pub(super) struct Inbox {
     prompts: VecDeque<Prompt>,
     notices: VecDeque<UnreadEnding>,
     pub(super) updates: Updates,
+    pub(super) messages: Messages,
     pub(super) wakes: Vec<Scheduled>,
+    pub(super) screening: Screening,
     marks: Marks,
     /// Input was stored only after its turn had failed, and still calls for one (rule 5).
     pub(super) stored_unanswered: bool,
@@ -39,6 +43,8 @@ pub(super) struct Prompt {
     pub(super) text: String,
     pub(super) images: Vec<Image>,
     of_query: bool,
+    /// A query's prompt has passed the hooks before it gets here.
+    pub(super) is_screened: bool,
     starts_turn: bool,
 }
 
@@ -64,14 +70,19 @@ impl Scheduled {
 impl Inbox {
     /// Whether the agent has yet to hear something that its answer should take into account.
     pub(super) fn owes_turn(&self) -> bool {
-        self.has_prompt() || self.notices.iter().any(|notice| notice.starts_turn)
+        self.has_prompt()
+            || self.notices.iter().any(|notice| notice.starts_turn)
+            || self.messages.wants_turn()
     }
 
     /// Whether a turn that began now would have something to take.
     pub(super) fn wants_turn(&self) -> bool {
-        self.has_prompt()
-            || self.notices.iter().any(|notice| notice.starts_turn && !notice.job.is_watched())
-            || self.updates.wants_turn()
+        self.stored_unanswered
+            || self.resumes_turn
+            || self.free_prompts().any(|prompt| prompt.starts_turn)
+            || self.notices.iter().any(|notice| notice.starts_turn && self.is_free(&notice.job))
+            || self.updates.wants_turn(self.screening)
+            || self.messages.wants_turn()
             || self.wakes.iter().any(|wake| wake.due && wake.starts_turn)
     }
 
@@ -86,6 +97,7 @@ impl Inbox {
 
     pub(super) fn defer_notices(&mut self) {
         self.updates.defer();
+        self.messages.defer();
         self.notices.iter_mut().for_each(|notice| notice.starts_turn = false);
     }
 
@@ -115,7 +127,14 @@ impl Inbox {
     pub(super) fn add_prompt(&mut self, text: String, images: Vec<Image>, of_query: bool) -> u64 {
         self.marks.prompts_sent += 1;
         let number = self.marks.prompts_sent;
-        self.prompts.push_back(Prompt { number, text, images, of_query, starts_turn: true });
+        self.prompts.push_back(Prompt {
+            number,
+            text,
+            images,
+            of_query,
+            is_screened: of_query,
+            starts_turn: true,
+        });
         number
     }
 
@@ -134,6 +153,24 @@ impl Inbox {
 
     pub(super) fn prompts(&self) -> &VecDeque<Prompt> {
         &self.prompts
+    }
+
+    /// The prompts that a turn may take: none overtakes one that waits for the hooks.
+    pub(super) fn free_prompts(&self) -> impl Iterator<Item = &Prompt> {
+        self.prompts.iter().take_while(|prompt| prompt.is_screened || !self.screening.prompts)
+    }
+
+    /// `None` is a refusal.
+    pub(super) fn prompt_screened(&mut self, number: u64, text: Option<String>) {
+        let Some(prompt) = self.prompts.iter_mut().find(|it| it.number == number) else { return };
+        prompt.images.retain(|_| text.is_some());
+        prompt.text = text.unwrap_or_default();
+        prompt.is_screened = true;
+    }
+
+    /// Whether a delivery may take this job's notice.
+    pub(super) fn is_free(&self, job: &Job) -> bool {
+        !job.is_watched() && (!self.screening.notices || job.has_notice_text())
     }
 
     pub(super) fn remove_prompts(&mut self, taken: &[Prompt]) {
@@ -163,7 +200,7 @@ impl Inbox {
 
     /// Watches the next jobs to announce, so that no other delivery gets them.
     pub(super) fn reserve_notices(&mut self) -> Vec<Job> {
-        let free = self.jobs().filter(|job| !job.is_watched());
+        let free = self.jobs().filter(|job| self.is_free(job));
         let jobs: Vec<_> = free.take(BATCH).cloned().collect();
         jobs.iter().for_each(Job::watch);
         if jobs.len() == BATCH {

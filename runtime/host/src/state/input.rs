@@ -5,7 +5,7 @@ use scopetree::Scope;
 use super::inbox::{Prompt, Scheduled};
 use super::{Signal, State, UpdateBatch};
 use crate::base::{Error, ErrorCode, JobId, Limits};
-use crate::data::{Event, Image, Wake};
+use crate::data::{Event, Image, PluginMessage, Wake};
 use crate::job::Job;
 
 /// What a turn takes from the inbox. It stays there until it is stored.
@@ -15,6 +15,7 @@ pub(crate) struct Input {
     pub(crate) ended: Vec<Job>,
     /// Reserved, until its taker releases it.
     pub(crate) updates: UpdateBatch,
+    pub(crate) messages: Vec<PluginMessage>,
     pub(crate) wakes: Vec<Wake>,
 }
 
@@ -36,7 +37,8 @@ impl Input {
     }
 
     pub(crate) fn says_something(&self) -> bool {
-        let has_news = !self.ended.is_empty() || !self.updates.is_empty();
+        let has_news =
+            !self.ended.is_empty() || !self.updates.is_empty() || !self.messages.is_empty();
         let has_prompt = self.prompts().next().is_some() || self.images().next().is_some();
         has_prompt || has_news || !self.wakes.is_empty()
     }
@@ -79,15 +81,16 @@ impl State {
         let due = self.inbox.wakes.iter().filter(|scheduled| scheduled.due);
         Some(Input {
             wakes: due.map(|scheduled| scheduled.wake.clone()).collect(),
-            prompts: self.inbox.prompts().iter().cloned().collect(),
+            prompts: self.inbox.free_prompts().cloned().collect(),
             ended: self.inbox.reserve_notices(),
             updates: self.reserve_updates(),
+            messages: self.inbox.messages.reserve(),
         })
     }
 
     /// `input` is in the stored conversation, and its repeating wakes are due again as `next`.
     pub(crate) fn input_stored(&mut self, input: &Input, next: Vec<Wake>) {
-        let Input { prompts, ended, updates, wakes } = input;
+        let Input { prompts, ended, updates, messages, wakes } = input;
         let heard: Vec<_> = ended.iter().map(|job| job.id().clone()).collect();
         let had_query_prompt = self.inbox.has_query_prompt();
         if !self.overdue_writes.is_empty() && (self.inbox.owes_turn() || !wakes.is_empty()) {
@@ -118,6 +121,7 @@ impl State {
         for job in ended {
             self.emit(Event::Notice(job.notice().into()));
         }
+        self.messages_stored(messages);
         for wake in wakes {
             let (session, text) = (wake.session.clone(), wake.prompt.clone());
             self.emit(Event::Woken { session, wake: wake.id.clone(), text });
@@ -138,7 +142,7 @@ impl State {
     }
 
     pub(crate) fn has_notice_to_take(&self) -> bool {
-        self.inbox.jobs().any(|job| !job.is_watched())
+        self.inbox.jobs().any(|job| self.inbox.is_free(job))
     }
 
     /// The next jobs to announce. Each is watched, until its taker calls `unwatch`.

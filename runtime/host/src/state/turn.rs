@@ -106,6 +106,11 @@ impl State {
     }
 
     pub(crate) fn turn_ended(&mut self, terminal: Terminal) {
+        self.note_end_of_turn(&terminal);
+        self.signal(Signal::Terminal(terminal));
+    }
+
+    pub(super) fn note_end_of_turn(&mut self, terminal: &Terminal) {
         self.close_turn();
         self.withdraw_unclaimed_approvals();
         self.turn.running = false;
@@ -115,7 +120,6 @@ impl State {
             text: terminal.text.clone(),
             is_error: terminal.is_error,
         });
-        self.signal(Signal::Terminal(terminal));
     }
 
     pub(crate) fn backend_went_idle(&mut self) {

@@ -5,7 +5,7 @@
 
 use std::collections::VecDeque;
 
-use super::State;
+use super::{Screening, State, Unscreened};
 use crate::data::JobUpdate;
 use crate::job::Job;
 
@@ -26,6 +26,21 @@ struct Waiting {
     starts_turn: bool,
     /// A delivery has it, and will either remove it or give it back.
     is_reserved: bool,
+    stage: Stage,
+}
+
+/// How far an update has come through the hooks, if there are any.
+#[derive(Clone, Copy, PartialEq)]
+enum Stage {
+    Raw,
+    WithHooks,
+    Screened,
+}
+
+impl Waiting {
+    fn is_free(&self, screening: Screening) -> bool {
+        !self.is_reserved && (!screening.notices || self.stage == Stage::Screened)
+    }
 }
 
 /// Updates on their way to an agent.
@@ -47,17 +62,46 @@ impl UpdateBatch {
 }
 
 impl Updates {
-    pub(super) fn wants_turn(&self) -> bool {
-        self.waiting.iter().any(|waiting| waiting.starts_turn && !waiting.is_reserved)
+    pub(super) fn wants_turn(&self, screening: Screening) -> bool {
+        self.waiting.iter().any(|waiting| waiting.starts_turn && waiting.is_free(screening))
+    }
+
+    pub(super) fn has_unscreened(&self) -> bool {
+        self.waiting.iter().any(|waiting| waiting.stage != Stage::Screened && !waiting.is_reserved)
+    }
+
+    pub(super) fn reserve_unscreened(&mut self, most: usize) -> impl Iterator<Item = Unscreened> {
+        let raw = self.waiting.iter_mut().filter(|it| it.stage == Stage::Raw && !it.is_reserved);
+        raw.take(most).map(|Waiting { number, update, stage, .. }| {
+            *stage = Stage::WithHooks;
+            Unscreened::Update {
+                number: *number,
+                job: update.job.clone(),
+                text: update.text.clone(),
+            }
+        })
+    }
+
+    /// Merges it only now, so that the hooks see no text twice.
+    pub(super) fn screened(&mut self, number: u64, text: &str) {
+        let place = self.waiting.iter().position(|it| it.number == number && !it.is_reserved);
+        let Some(Waiting { update, starts_turn, .. }) =
+            place.and_then(|it| self.waiting.remove(it))
+        else {
+            return;
+        };
+        let update = JobUpdate::new(update.session, update.job, update.reason, text);
+        self.add(update, starts_turn, Stage::Screened);
     }
 
     pub(super) fn defer(&mut self) {
         self.waiting.iter_mut().for_each(|waiting| waiting.starts_turn = false);
     }
 
-    fn add(&mut self, mut update: JobUpdate, mut starts_turn: bool) {
+    fn add(&mut self, mut update: JobUpdate, mut starts_turn: bool, stage: Stage) {
         let is_alike = |waiting: &Waiting| {
             !waiting.is_reserved
+                && waiting.stage == stage
                 && waiting.update.job == update.job
                 && waiting.update.reason == update.reason
         };
@@ -72,7 +116,7 @@ impl Updates {
         }
         self.sent += 1;
         let number = self.sent;
-        self.waiting.push_back(Waiting { number, update, starts_turn, is_reserved: false });
+        self.waiting.push_back(Waiting { number, update, starts_turn, is_reserved: false, stage });
     }
 }
 
@@ -81,13 +125,14 @@ impl State {
     pub(crate) fn add_update(&mut self, job: &Job, update: JobUpdate) {
         let is_running = !job.state().has_ended();
         if update.session == self.setup.session && (is_running || self.is_unread(job.id())) {
-            self.inbox.updates.add(update, is_running);
+            self.inbox.updates.add(update, is_running, Stage::Raw);
         }
     }
 
     /// The next updates to deliver, which no other delivery gets until they are released.
     pub(crate) fn reserve_updates(&mut self) -> UpdateBatch {
-        let free = self.inbox.updates.waiting.iter_mut().filter(|waiting| !waiting.is_reserved);
+        let screening = self.inbox.screening;
+        let free = self.inbox.updates.waiting.iter_mut().filter(|it| it.is_free(screening));
         let reserved = free.take(BATCH).map(|waiting| {
             waiting.is_reserved = true;
             (waiting.number, waiting.update.clone())

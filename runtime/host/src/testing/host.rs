@@ -8,6 +8,7 @@ use tempfile::TempDir;
 use tokio::runtime::Handle;
 
 use crate::agent::{Agent, Model};
+use crate::base::ErrorCode;
 use crate::data::{Notice, Rebuild, ToolResult};
 use crate::host::{Host, HostBuilder};
 use crate::location::Location;
@@ -75,10 +76,12 @@ impl TestHost {
 
     /// Opens another session, in which `model` calls the tools.
     pub async fn agent(&self, model: impl Model) -> Session {
-        self.location
-            .open(SessionOptions::new().backend(Agent::new(model)))
-            .await
-            .expect("a session opens")
+        self.open(SessionOptions::new().backend(Agent::new(model))).await
+    }
+
+    /// Opens another session, with a backend, an approver or limits of the test's own.
+    pub async fn open(&self, options: SessionOptions) -> Session {
+        self.location.open(options).await.expect("a session opens")
     }
 
     /// Calls a tool through the hooks, and acknowledges the endings that its result carries.
@@ -125,7 +128,11 @@ impl TestHost {
         let (location, list): (_, Vec<_>) = (self.location.clone(), list.into_iter().collect());
         self.host.scope().fork("planned rebuild", async move |_| {
             tokio::time::sleep(delay).await;
-            Ok(location.activate(list).await?)
+            match location.activate(list).await {
+                // The test has ended first.
+                Err(error) if error.code() == ErrorCode::Closed => Ok(()),
+                rebuilt => Ok(rebuilt.map(drop)?),
+            }
         });
     }
 

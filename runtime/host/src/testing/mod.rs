@@ -39,7 +39,7 @@ use tokio::time::Instant;
 
 pub use self::conformance::store_conformance;
 pub use self::host::TestHost;
-pub use self::model::{ScriptedModel, last_user_text};
+pub use self::model::{ScriptedModel, Shown, last_user_text};
 pub use self::simulation::{History, Simulation};
 use crate::base::Clock;
 use crate::host::{Host, HostBuilder};

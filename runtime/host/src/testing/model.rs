@@ -1,21 +1,26 @@
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
 use futures::FutureExt;
 use futures::future::BoxFuture;
+use parking_lot::Mutex;
 use serde_json::Value;
 
 use crate::agent::{Model, ModelReply, ModelRequest};
-use crate::data::Message;
+use crate::base::SessionId;
+use crate::data::{Message, ToolSpec};
 use crate::plugin::PluginEntry;
+
+const RECORDED_CALLS: usize = 256;
 
 type Step =
     Arc<dyn Fn(Vec<Message>) -> BoxFuture<'static, anyhow::Result<ModelReply>> + Send + Sync>;
 
 /// A model that follows a script.
 ///
-/// It picks the step by counting the replies in the conversation, so it has no state: sessions
+/// It picks the step by counting the replies in the conversation, so sessions
 /// can share it, and a resumed one goes on where it was.
 #[derive(Clone, Default)]
 #[must_use]
@@ -24,6 +29,26 @@ pub struct ScriptedModel {
     otherwise: Option<Step>,
     rebuilds: Vec<(usize, Vec<PluginEntry>)>,
     branches: Vec<(String, ScriptedModel)>,
+    shown: Arc<Mutex<VecDeque<Shown>>>,
+}
+
+/// What a [`ScriptedModel`] was shown in one call, beside the conversation.
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub struct Shown {
+    /// The session that called.
+    pub session: SessionId,
+    /// The system prompt.
+    pub system: String,
+    /// The tools on offer.
+    pub tools: Vec<ToolSpec>,
+}
+
+impl Shown {
+    /// The names of the tools on offer.
+    pub fn tool_names(&self) -> Vec<&str> {
+        self.tools.iter().map(|tool| tool.name.as_str()).collect()
+    }
 }
 
 impl ScriptedModel {
@@ -86,11 +111,29 @@ impl ScriptedModel {
         self.branches.push((prompt.into(), script));
         self
     }
+
+    /// What this model and its clones were shown in their last 256 calls, oldest first.
+    pub fn shown(&self) -> Vec<Shown> {
+        self.shown.lock().iter().cloned().collect()
+    }
+
+    fn record(&self, request: &ModelRequest<'_>) {
+        let mut shown = self.shown.lock();
+        if shown.len() == RECORDED_CALLS {
+            shown.pop_front();
+        }
+        shown.push_back(Shown {
+            session: request.session().id().clone(),
+            system: request.system().to_owned(),
+            tools: request.tools().to_vec(),
+        });
+    }
 }
 
 #[async_trait]
 impl Model for ScriptedModel {
     async fn respond(&self, request: &ModelRequest<'_>) -> anyhow::Result<ModelReply> {
+        self.record(request);
         let messages = request.messages();
         let first = messages.first().and_then(Message::text);
         let branch = self.branches.iter().find(|(prompt, _)| Some(prompt.as_str()) == first);

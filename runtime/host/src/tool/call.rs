@@ -119,7 +119,8 @@ impl ToolCall {
         status
     }
 
-    /// Calls another tool, through the hooks, among the same plugins as this call.
+    /// Calls another tool, through the hooks. If a rebuild is waiting for this call, the nested one
+    /// runs among the old plugins too.
     ///
     /// The nested result acknowledges no notice, since the agent may never see it.
     pub async fn call_tool(&self, tool: &str, input: Value) -> ToolResult {
@@ -147,7 +148,7 @@ impl ToolCall {
         self.0.nesting
     }
 
-    pub(super) fn lease(&self) -> Option<Lease> {
+    pub(crate) fn lease(&self) -> Option<Lease> {
         self.0.open.lock().as_ref()?.lease.clone()
     }
 

@@ -1,6 +1,7 @@
 //! Floor 8: tools, and the way of a call through hooks, approval and its handler.
 
 mod call;
+mod hooks;
 mod pipeline;
 mod reply;
 
@@ -34,7 +35,8 @@ impl Tool {
     ///
     /// Arguments that do not fit go back to the caller as `invalid_argument`, naming the field.
     /// A handler's error or panic becomes a tool error; return an [`Error`] to choose its code.
-    /// The handler is dropped if the call is cancelled, or outlasts a rebuild's deadline.
+    /// The handler is dropped if the call is cancelled, or outlasts the deadline of a rebuild that
+    /// closes its plugin.
     pub fn new<A, R, F, Fut>(
         name: impl Into<String>,
         description: impl Into<String>,
@@ -79,6 +81,10 @@ impl Tool {
     /// How the tool is presented.
     pub fn spec(&self) -> &ToolSpec {
         &self.spec
+    }
+
+    pub(crate) fn shared_spec(&self) -> Arc<ToolSpec> {
+        self.spec.clone()
     }
 
     /// Runs the handler alone, without hooks: for a tool that wraps this one.

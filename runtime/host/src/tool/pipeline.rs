@@ -6,12 +6,12 @@ use futures::future::BoxFuture;
 use parking_lot::Mutex;
 use scopetree::Scope;
 
-use super::ToolCall;
 use super::reply::Step;
-use crate::base::{Error, ErrorCode, describe, nearest, shorten, within};
+use super::{ToolCall, hooks};
+use crate::base::{Error, ErrorCode, describe, shorten, within};
 use crate::data::{ApprovalRequest, Checked, Decision, ToolResult, ToolUse, weight_of};
 use crate::driver::Receipt;
-use crate::plugin::Lease;
+use crate::plugin::{Lease, ROUNDS};
 use crate::session::Session;
 
 pub(crate) struct Answered {
@@ -55,10 +55,19 @@ pub(crate) fn run_until<'a>(
         if result.as_ref().is_err_and(scopetree::Cause::is_interrupted) {
             in_flight.call.abandon();
         }
-        let result = in_flight.bounded(result.unwrap_or_else(|cause| Error::from(cause).into()));
+        let mut result =
+            in_flight.bounded(result.unwrap_or_else(|cause| Error::from(cause).into()));
+        let mut has_failed = result.is_error;
+        if in_flight.has_run.load(Ordering::Relaxed) {
+            let request = || in_flight.seen.lock().0.clone();
+            let mapped =
+                hooks::map_result(&in_flight.call, in_flight.lease(), request, result).await;
+            has_failed |= mapped.is_err();
+            result = in_flight.bounded(mapped.unwrap_or_else(ToolResult::from));
+        }
         in_flight.seen.lock().1 = Some(result.clone());
         let hung_cleanup = in_flight.close().await.err();
-        let receipt = in_flight.call.finish(result.is_error);
+        let receipt = in_flight.call.finish(has_failed);
         Answered { result, receipt, hung_cleanup }
     }
     .boxed()
@@ -106,8 +115,10 @@ pub(crate) async fn report_foreign(
 /// A call on its way. Dropping it cancels the call.
 struct CallInFlight {
     call: ToolCall,
-    /// A nested call stays in its caller's generation.
+    /// The lease of the call that this one is nested in.
     inherited: Option<Lease>,
+    /// Whether the tool's handler was called.
+    has_run: AtomicBool,
     /// The request as last rewritten, and the result, for the hooks that run afterwards.
     seen: Arc<Mutex<(ToolUse, Option<ToolResult>)>>,
     /// Whether the call's own cleanup is over, and only those hooks are left.
@@ -124,10 +135,13 @@ impl CallInFlight {
     ) -> Self {
         let nesting = caller.map_or(0, |caller| caller.nesting() + 1);
         let call = ToolCall::new(&request.id, session, scope, nesting, foreign);
+        // So that a fiber which the tool forks counts as its code.
+        call.scope().provide(call.clone());
         let inherited = caller.and_then(ToolCall::lease);
         Self {
             call,
             inherited,
+            has_run: AtomicBool::new(false),
             seen: Arc::new(Mutex::new((request, None))),
             cleaned_up: Arc::default(),
         }
@@ -148,11 +162,12 @@ impl CallInFlight {
         let cleaned_up = in_flight.cleaned_up.clone();
         let _ = scope.defer(async move |_| {
             cleaned_up.store(true, Ordering::Relaxed);
+            if call.session().location().gate().registry().after_call.is_empty() {
+                return Ok(());
+            }
             let (request, result) = seen.lock().clone();
-            let result = result.unwrap_or_else(|| {
-                Error::new(ErrorCode::Cancelled, "the call was cancelled").into()
-            });
-            after_hooks(&call, inherited, request, result).await;
+            let result = result.unwrap_or_else(|| hooks::cancelled().into());
+            hooks::after_call(&call, call.lease().or(inherited), request, result).await;
             Ok(())
         });
         in_flight
@@ -185,20 +200,17 @@ impl CallInFlight {
 
     async fn answer(&self) -> Result<ToolResult, Error> {
         let (lease, request, _) = self.admit(None).await?;
-        let Some(tool) = lease.registry().tool(&request.tool).cloned() else {
-            let names = lease.registry().tools.iter().map(|tool| tool.spec().name.as_str());
-            let hint =
-                nearest(&request.tool, names).map(|name| format!("; did you mean {name:?}?"));
-            let message = format!(
-                "there is no tool {:?}{}",
-                shorten(&request.tool, 64),
-                hint.unwrap_or_default()
-            );
-            return Err(Error::new(ErrorCode::UnknownTool, message));
-        };
-        let reply = lease.run(tool.invoke(self.call.clone(), request.input)).await;
-        let mut reply = reply.ok_or_else(cut_off)?;
-        drop((lease, tool));
+        let (tool, owner) = hooks::find_tool(self.session(), lease.registry(), &request.tool)?;
+        // From here on, only a rebuild that closes the tool's own plugin concerns this call.
+        let lease = lease.narrow_to(&owner);
+        self.call.set_lease(Some(lease.clone()));
+        self.has_run.store(true, Ordering::Relaxed);
+        let reply = lease.run(&owner, tool.invoke(self.call.clone(), request.input)).await;
+        drop((tool, lease));
+        let mut reply = reply.ok_or_else(|| {
+            self.call.set_lease(None);
+            hooks::cut_off()
+        })?;
         loop {
             match reply.map_err(refusal)?.0 {
                 Step::Done(result) => return Ok(result),
@@ -210,16 +222,26 @@ impl CallInFlight {
         }
     }
 
-    /// Takes the call past the hooks and the approver, into the generation that will run it.
+    /// Takes the call past the hooks and the approver, with a lease on the plugins that will run it.
     /// Also says whether the approver agreed to it.
     async fn admit(&self, ask: Option<String>) -> Result<(Lease, ToolUse, bool), Error> {
         let original = self.seen.lock().0.clone();
         self.session().permit(&original.tool)?;
         let mut approved: Option<ToolUse> = None;
-        let mut lease = self.enter().await;
+        let mut lease = self.enter(&original.tool).await;
+        let mut rounds = 1;
         loop {
-            let (request, asked) = self.before_hooks(&lease, original.clone()).await?;
-            // Nobody is asked about a tool that does not exist: this generation will refuse it.
+            let decided = self.before_hooks(&lease, original.clone()).await;
+            // The tool has not run, so the call can begin again among the new plugins.
+            if lease.was_cut_off() && rounds < ROUNDS {
+                rounds += 1;
+                self.call.set_lease(None);
+                drop(lease);
+                lease = self.enter(&original.tool).await;
+                continue;
+            }
+            let (request, asked) = decided?;
+            // Nobody is asked about a tool that does not exist.
             let exists = self.call.is_foreign() || lease.registry().tool(&request.tool).is_some();
             let asked = asked.filter(|_| exists);
             let Some(reason) =
@@ -233,7 +255,7 @@ impl CallInFlight {
             self.call.set_lease(None);
             drop(lease);
             approve(self.session(), self.call.scope(), request.clone(), reason, false).await?;
-            lease = self.enter().await;
+            lease = self.enter(&original.tool).await;
             if asked_by.as_ptr() == Arc::as_ptr(lease.registry()) {
                 return Ok((lease, request, true));
             }
@@ -241,13 +263,14 @@ impl CallInFlight {
         }
     }
 
-    async fn enter(&self) -> Lease {
-        let lease = match &self.inherited {
-            Some(lease) => lease.clone(),
-            None => self.session().location().lease().await,
-        };
+    async fn enter(&self, tool: &str) -> Lease {
+        let lease = hooks::enter(&self.call, self.inherited.clone(), tool).await;
         self.call.set_lease(Some(lease.clone()));
         lease
+    }
+
+    fn lease(&self) -> Option<Lease> {
+        self.call.lease().or_else(|| self.inherited.clone())
     }
 
     async fn before_hooks(
@@ -255,17 +278,11 @@ impl CallInFlight {
         lease: &Lease,
         mut request: ToolUse,
     ) -> Result<(ToolUse, Option<String>), Error> {
-        if let Some(guard) = &lease.registry().missing_guard {
-            return Err(denied(format!(
-                "the guard plugin {guard:?} is not active, so no tool can be called"
-            )));
-        }
-        let (deadline, mut ask) = (self.session().env().deadlines.hook, None);
-        for hook in &lease.registry().before {
-            let run = async |_| (hook.run)(self.call.clone(), request.clone()).await;
-            let decision =
-                lease.run(self.call.scope().timeout(deadline, run)).await.ok_or_else(cut_off)?;
-            match decision {
+        hooks::check_guards(&self.call, lease.registry())?;
+        let mut ask = None;
+        for hook in &lease.registry().before_call {
+            let input = (self.call.clone(), request.clone());
+            match lease.run_hook(self.call.scope(), hook, input).await {
                 Ok(Decision::Allow) => {}
                 Ok(Decision::Deny(reason)) => return Err(denied(reason)),
                 Ok(Decision::Ask(reason)) => ask = ask.or(Some(reason)),
@@ -273,13 +290,7 @@ impl CallInFlight {
                     request.input = input;
                     self.seen.lock().0 = request.clone();
                 }
-                Err(cause) => {
-                    return Err(denied(format!(
-                        "a hook of plugin {:?} failed: {}",
-                        hook.plugin,
-                        cause.summary()
-                    )));
-                }
+                Err(failure) => return Err(failure.into()),
             }
         }
         Ok((request, ask))
@@ -302,36 +313,8 @@ impl Drop for CallInFlight {
     }
 }
 
-async fn after_hooks(
-    call: &ToolCall,
-    inherited: Option<Lease>,
-    request: ToolUse,
-    result: ToolResult,
-) {
-    let lease = match call.lease().or(inherited).filter(|lease| !lease.has_expired()) {
-        Some(lease) => lease,
-        None => {
-            call.set_lease(None);
-            call.session().location().lease().await
-        }
-    };
-    let deadline = call.session().env().deadlines.hook;
-    for hook in &lease.registry().after {
-        let run = async |_| (hook.run)(call.clone(), request.clone(), result.clone()).await;
-        let run = scopetree::scoped("hook", async |scope| Ok(scope.timeout(deadline, run).await?));
-        if let Some(Err(cause)) = lease.run(run).await {
-            tracing::warn!(plugin = &*hook.plugin, "a hook failed: {}", cause.summary());
-        }
-    }
-}
-
 fn denied(reason: String) -> Error {
     Error::new(ErrorCode::Denied, reason)
-}
-
-fn cut_off() -> Error {
-    let message = "the plugins were rebuilt and this call did not finish in time; it may have had some effect";
-    Error::new(ErrorCode::Cancelled, message)
 }
 
 fn refusal(error: anyhow::Error) -> Error {

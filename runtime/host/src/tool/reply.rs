@@ -24,7 +24,7 @@ impl Reply {
 
     /// A reply that the host completes: the way to wait on jobs.
     ///
-    /// `rest` runs outside the plugin's generation, so a long wait neither delays a rebuild nor is
+    /// `rest` does not count as the plugin's code, so a long wait neither delays a rebuild nor is
     /// cut off by one. For the same reason it must not use the plugin's resources.
     pub fn later<R: Into<Self>>(
         rest: impl Future<Output = anyhow::Result<R>> + Send + 'static,

@@ -334,3 +334,43 @@ pub(crate) fn risky(ran: &Log) -> PluginEntry {
 pub(crate) fn no_input() -> Value {
     json!({})
 }
+
+/// A plugin whose `activate` only registers.
+pub(crate) fn plugin(
+    id: &str,
+    register: impl FnOnce(&Activation) -> Result<(), Error> + Clone + Send + Sync + 'static,
+) -> PluginEntry {
+    PluginEntry::from_fn(id, async move |plugin: Activation| Ok(register(&plugin)?))
+}
+
+/// A plugin that does nothing, and a way to get the handle of its latest activation.
+pub(crate) fn handing_out(id: &str) -> (PluginEntry, impl Fn() -> Activation + use<>) {
+    let latest = Arc::new(Mutex::new(None));
+    let kept = latest.clone();
+    let entry = plugin(id, move |plugin| {
+        *kept.lock().unwrap() = Some(plugin.clone());
+        Ok(())
+    });
+    (entry, move || latest.lock().unwrap().clone().unwrap())
+}
+
+/// The session's warnings since `cursor`.
+pub(crate) async fn warnings(session: &Session, cursor: Cursor) -> Vec<String> {
+    let warning = async |(_, event)| match event {
+        Event::Warning { message, .. } => Some(message),
+        _ => None,
+    };
+    session.events(cursor).take_until(pass(1)).filter_map(warning).collect().await
+}
+
+/// Asks twice, so that the first exchange is compacted. The model then repeats its first message.
+pub(crate) async fn compacted(test: &TestHost) -> (Vec<Event>, Outcome) {
+    let model = ScriptedModel::new().otherwise(|messages| match messages[0].text() {
+        Some("first") => ModelReply::text("word ".repeat(20_000)),
+        Some(text) if text.starts_with("<summary-request>") => ModelReply::text("notes"),
+        first => ModelReply::text(first.unwrap_or_default()),
+    });
+    let session = test.open(SessionOptions::new().backend(Agent::new(model).context(10_000))).await;
+    session.query("first").await.unwrap().outcome().await;
+    ask(&session).await
+}

@@ -78,6 +78,11 @@ impl View {
                 );
             }
             Event::Woken { session, text, .. } => self.line(Some(session), WAITING, "● wake", text),
+            Event::PluginMessage(told) => {
+                self.answer_shown &= !told.rejects_answer || told.session != self.session;
+                let head = format!("● {}", one_line(&told.plugin, 64));
+                self.line(Some(&told.session), WAITING, &head, &told.text);
+            }
             Event::Held { .. } => {
                 self.end_line();
                 self.newly_held = true;

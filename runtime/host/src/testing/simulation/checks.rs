@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use super::hooks::SECRET;
 use super::world::{Life, World};
 use crate::base::{HostId, JobId, SessionId};
 use crate::data::{JobKind, JobState, Message, Outcome, Released};
@@ -76,6 +77,9 @@ pub(super) fn write(world: &World, host: Option<&HostId>, write: &Write) {
 
 /// Checks what a model is shown, or what is stored. Returns the jobs whose end it announces.
 pub(super) fn conversation(world: &World, messages: &[Message]) -> BTreeSet<JobId> {
+    for message in messages {
+        hooks_and_kept_plugins(world, message);
+    }
     let mut heard = BTreeSet::new();
     for id in messages.iter().flat_map(Message::ended_jobs) {
         if !heard.insert(id.clone()) {
@@ -86,6 +90,23 @@ pub(super) fn conversation(world: &World, messages: &[Message]) -> BTreeSet<JobI
         }
     }
     heard
+}
+
+/// Invariant 10: no hook is skipped, and no rebuild cuts off a call of a plugin that it keeps.
+fn hooks_and_kept_plugins(world: &World, message: &Message) {
+    let (tool, text) = match message {
+        Message::ToolResult { tool, output, .. } => {
+            (tool.as_str(), output["text"].as_str().or(output["error"]["message"].as_str()))
+        }
+        other => ("", other.text()),
+    };
+    let text = text.unwrap_or_default();
+    if text.contains(SECRET) {
+        world.violate(format_args!("invariant 10: a hook was skipped for {text:?}"));
+    }
+    if tool == "steady" && text.contains("plugins were rebuilt") {
+        world.violate("invariant 10: a rebuild cut off a call of a kept plugin");
+    }
 }
 
 /// Checks a query's result, at the instant at which it was given.

@@ -1,10 +1,11 @@
 //! A seeded simulation of the real host on the paused clock.
 //!
-//! `workload` acts on the host as its embedder would. `store`, `model`, `plugins` and `work` stand
-//! in for outside code, and misbehave. All of them note what they see in the `world`, and `checks`
+//! `workload` acts on the host as its embedder would. `store`, `model`, `plugins`, `hooks` and `work`
+//! stand in for outside code, and misbehave. All of them note what they see in the `world`, and `checks`
 //! holds that against the invariants and rules of ARCHITECTURE.md.
 
 mod checks;
+mod hooks;
 mod model;
 mod plugins;
 mod store;

@@ -34,7 +34,10 @@ impl Model for RandomModel {
         let mut reply = ModelReply::text(format!("answer to {}", request.messages().len()));
         while !life.is_calm() && life.ledger().tool_calls < TOOL_CALLS && life.below(9) < 4 {
             life.ledger().tool_calls += 1;
-            let own = ["start", "start", "start", "delegate", "delegate", "wait", "stop", "risky"];
+            let own = [
+                "start", "start", "start", "delegate", "delegate", "wait", "stop", "risky",
+                "steady",
+            ];
             let own = (life.pick(&own).unwrap_or_default().to_owned(), json!({}));
             let (tool, input) =
                 life.pick(&life.guest_calls).filter(|_| life.one_in(2)).unwrap_or(own);

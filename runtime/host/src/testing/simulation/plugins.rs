@@ -1,28 +1,31 @@
-//! The plugins whose tools the model calls, and whose hooks and teardown misbehave.
+//! The plugins whose tools the model calls.
 
 use std::time::Duration;
 
+use super::hooks;
 use super::work::{self, RUNNER, SimulatedRunner};
 use super::world::Life;
 use crate::base::Error;
-use crate::data::{Decision, ToolUse};
 use crate::job::Job;
-use crate::plugin::{Activation, PluginEntry};
+use crate::plugin::{Activation, Needs, PluginEntry};
 use crate::session::SubagentSpec;
 use crate::tool::{NoArguments, Reply, Tool, ToolCall};
 
 /// A list for a rebuild. It may lack the plugin that can find detached jobs again.
 pub(super) fn list(life: &Life) -> Vec<PluginEntry> {
-    let mut list = vec![tools(life).revision(life.below(2).to_string())];
+    let declared = |entry: PluginEntry| entry.needs(Needs::nothing());
+    let changing = |entry: PluginEntry| declared(entry).revision(life.below(2).to_string());
+    let mut list = vec![steady(life), changing(tools(life)), changing(hooks::redactor(life))];
     if life.is_calm() || !life.one_in(6) {
-        list.insert(0, runner(life));
+        list.insert(1, declared(runner(life)));
     }
-    list.push(hooks(life).revision(life.below(u32::MAX).to_string()));
+    let meddler = hooks::meddler(life).revision(life.below(u32::MAX).to_string());
+    list.push(if life.one_in(2) { declared(meddler) } else { meddler });
     list.extend(life.guest_plugins.iter().cloned());
     list
 }
 
-fn plugin<F, Fut>(id: &str, life: &Life, activate: F) -> PluginEntry
+pub(super) fn plugin<F, Fut>(id: &str, life: &Life, activate: F) -> PluginEntry
 where
     F: FnOnce(Life, Activation) -> Fut + Clone + Send + Sync + 'static,
     Fut: Future<Output = anyhow::Result<()>> + Send + 'static,
@@ -35,20 +38,19 @@ fn runner(life: &Life) -> PluginEntry {
     plugin("runner", life, async |life, plugin| Ok(plugin.runner(RUNNER, SimulatedRunner(life))?))
 }
 
-fn hooks(life: &Life) -> PluginEntry {
-    plugin("hooks", life, async |life, plugin| {
-        let (before, after, teardown) = (life.clone(), life.clone(), life.clone());
-        plugin.before_call(async move |_, request: ToolUse| {
-            before.misbehave("a hook").await?;
-            Ok(if request.tool == "risky" {
-                Decision::Ask("risky".into())
-            } else {
-                Decision::Allow
-            })
-        })?;
-        plugin.after_call(async move |_, _, _| after.misbehave("a later hook").await)?;
-        plugin.scope().defer(async move |_| teardown.misbehave_for_a_while("a teardown").await)?;
-        life.misbehave("an activation").await
+/// Every rebuild keeps it, so nothing may cut its calls off.
+fn steady(life: &Life) -> PluginEntry {
+    plugin("steady", life, async |life, plugin| Ok(plugin.tool(steady_tool(&life, &plugin))?))
+}
+
+/// It changes its plugin's tools under its own call.
+fn steady_tool(life: &Life, plugin: &Activation) -> Tool {
+    let plugin = plugin.clone();
+    tool("steady", life, async move |life, _| {
+        let extra = life.one_in(2).then(|| tool("extra", &life, risky));
+        plugin.set_tools(extra.into_iter().chain([steady_tool(&life, &plugin)]))?;
+        tokio::time::sleep(life.pick_time(&[0, 30_000])).await;
+        Ok(hooks::SECRET.into())
     })
 }
 

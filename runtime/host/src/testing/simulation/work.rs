@@ -115,7 +115,7 @@ impl Work for SimulatedWork {
     async fn wait(&self) -> Ending {
         self.exited.cancelled().await;
         self.life.maybe_panic("a job's wait");
-        Ending::completed("done")
+        Ending::completed(super::hooks::SECRET)
     }
 
     async fn stop(&self, _grace: Duration) -> Vec<String> {
@@ -165,7 +165,7 @@ impl Runner for SimulatedRunner {
             Some(process) if process.is_alive(life.clock.now_ms()) => {
                 Recovered::Running(Arc::new(SimulatedWork::attach(life.clone(), &job, &process)?))
             }
-            Some(_) => Recovered::Ended(Ending::completed("done")),
+            Some(_) => Recovered::Ended(Ending::completed(super::hooks::SECRET)),
             None => Recovered::Ended(Ending::lost("it was never launched")),
         })
     }

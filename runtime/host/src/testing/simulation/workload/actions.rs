@@ -11,7 +11,7 @@ use crate::driver::Query;
 use crate::session::{Session, SessionOptions};
 use crate::testing::simulation::checks::{self, bounded};
 use crate::testing::simulation::store::{Outage, OutageKind};
-use crate::testing::simulation::work;
+use crate::testing::simulation::{hooks, work};
 
 impl Stage {
     pub(super) async fn act(&self, roots: &[SessionId]) {
@@ -55,7 +55,7 @@ impl Stage {
 
     async fn act_on(&self, session: &Session) {
         let life = &self.life;
-        match life.below(26) {
+        match life.below(27) {
             0..8 => {
                 let mut options =
                     QueryOptions::new().ceiling(life.pick_time(&[0, 1000, 30_000, 120_000]));
@@ -71,7 +71,7 @@ impl Stage {
                 bounded(life, "start_work", PROMPTLY, session.start_work(spec, launch)).await;
             }
             15 | 16 => self.stop_a_job(session).await,
-            17 => self.rebuild().await,
+            17 | 26 => self.rebuild().await,
             18 => self.schedule(session).await,
             19 => {
                 life.note(format_args!("{}: interrupt", session.id()));
@@ -188,7 +188,7 @@ impl Stage {
         session.follow_job(&job, async move {
             for _ in 0..life.below(4) {
                 life.dawdle().await;
-                sender.send_update(&followed, UpdateReason::Matched, "a line");
+                sender.send_update(&followed, UpdateReason::Matched, hooks::SECRET);
             }
             followed.ended().await;
             sender.send_update(&followed, UpdateReason::Matched, "the last line");

@@ -19,6 +19,7 @@ use crate::base::{Blocking, Error, Limits, SessionId};
 use crate::data::{Approval, Outcome, QueryOptions};
 use crate::host::Host;
 use crate::location::Location;
+use crate::plugin::Reload;
 use crate::session::{Session, SessionOptions};
 
 /// No call of the host may take longer, whatever outside code does.
@@ -95,6 +96,7 @@ impl Stage {
         let max_turns = (!world.is_calm() && world.one_in(3)).then(|| 1 + world.below(8));
         world.note(format_args!("{} starts, with max_turns {max_turns:?}", host.id()));
         let location = host.location(dir).ok()?;
+        location.set_reload(if world.one_in(2) { Reload::Affected } else { Reload::Suffix });
         let stage = Self { life, host, location, parent, actors: tree.child("actors"), max_turns };
         stage.rebuild().await;
         Some(stage)
