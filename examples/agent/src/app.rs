@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use scopetree::Scope;
-use scopetree_host::{Host, Location, PluginEntry, Rebuild, SessionId};
+use scopetree_host::{AgentSpec, Host, Location, PluginEntry, Rebuild, SessionId};
 
 use crate::config::{self, Config, ConfigFile, Plugins, Settings};
 use crate::context::Context;
@@ -31,7 +31,14 @@ impl Setup {
         let catalogue = if self.without_project { catalogue.disable("project") } else { catalogue };
         let file = ConfigFile::find(context.common.config.as_deref(), self.allow, catalogue)?;
         let (text, config) = file.load().await?;
-        Ok(Loaded { file, text, config, resume: self.resume, added: Vec::new() })
+        Ok(Loaded {
+            file,
+            text,
+            config,
+            agents: Vec::new(),
+            resume: self.resume,
+            added: Vec::new(),
+        })
     }
 }
 
@@ -40,6 +47,8 @@ pub(crate) struct Loaded {
     file: ConfigFile,
     text: String,
     pub(crate) config: Config,
+    /// The config's agents, for a command that has a backend to run them on.
+    pub(crate) agents: Vec<AgentSpec>,
     resume: Option<SessionId>,
     added: Vec<PluginEntry>,
 }
@@ -48,7 +57,8 @@ impl Loaded {
     /// The same setup with the config as it is now, and `added` after its plugins.
     pub(crate) async fn again(&self, added: Vec<PluginEntry>) -> Result<Self, Failure> {
         let (text, config) = self.file.reload(&self.text).await?;
-        Ok(Self { file: self.file.clone(), text, config, resume: self.resume.clone(), added })
+        let (agents, resume) = (self.agents.clone(), self.resume.clone());
+        Ok(Self { file: self.file.clone(), text, config, agents, resume, added })
     }
 }
 
@@ -71,10 +81,10 @@ impl App {
 
     /// Like [`open`](Self::open), for a caller that needs the config first.
     pub(crate) async fn start(context: &Context, loaded: Loaded) -> Result<Self, Failure> {
-        let Loaded { file, text, config, resume, added } = loaded;
+        let Loaded { file, text, config, agents, resume, added } = loaded;
         // Older than the host, so that it still answers while the host closes.
         let control = context.scope.child("control");
-        let host = context.open_host(&config.settings.store).await?;
+        let host = context.open_host(&config.settings.store, agents).await?;
         if let Err(error) = scopetree_control::serve(&control, host.clone(), &context.state_dir()?)
         {
             tracing::warn!("`tree` and `jobs stop` cannot reach this host: {error}");

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use etcetera::BaseStrategy;
 use scopetree::Scope;
-use scopetree_host::Host;
+use scopetree_host::{AgentSpec, Host};
 use scopetree_sqlite::SqliteStore;
 
 use crate::cli::Common;
@@ -37,13 +37,24 @@ impl Context {
     /// A host on the state directory, with no location yet. It closes with the command.
     ///
     /// Every host prunes, so every command must pass the config's `settings`.
-    pub(crate) async fn open_host(&self, settings: &StoreSettings) -> Result<Host, Failure> {
-        let dir = self.state_dir()?;
-        let store = SqliteStore::open_with(&dir, settings.options()).await.map_err(|error| {
+    pub(crate) async fn open_host(
+        &self,
+        settings: &StoreSettings,
+        agents: Vec<AgentSpec>,
+    ) -> Result<Host, Failure> {
+        let builder = Host::builder().store(self.open_store(settings).await?);
+        let builder = agents.into_iter().fold(builder, |builder, agent| builder.agent(agent));
+        let builder = builder.retention(settings.retention()).parent(&self.scope);
+        Ok(builder.state_dir(self.state_dir()?).build().await?)
+    }
+
+    pub(crate) async fn open_store(
+        &self,
+        settings: &StoreSettings,
+    ) -> Result<SqliteStore, Failure> {
+        SqliteStore::open_with(self.state_dir()?, settings.options()).await.map_err(|error| {
             let error = anyhow::Error::from(error);
             Failure::usage(format!("cannot use the state directory: {error:#}"))
-        })?;
-        let builder = Host::builder().store(store).retention(settings.retention());
-        Ok(builder.parent(&self.scope).state_dir(dir).build().await?)
+        })
     }
 }

@@ -1,5 +1,6 @@
 //! Real HTTP in every wire formats, against a provider on loopback.
 
+mod agents;
 mod conversation;
 mod failures;
 mod images;

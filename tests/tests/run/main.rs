@@ -10,6 +10,7 @@ mod rebuilds;
 mod results;
 mod resuming;
 mod scripts;
+mod sessions;
 mod usage;
 mod view;
 

@@ -26,6 +26,7 @@ struct Shared {
     loaded: Loaded,
     choice: Choice,
     limits: LimitArgs,
+    agent: Option<String>,
 }
 
 pub(crate) async fn run(args: AcpArgs, context: &Context) -> Result<Exit, Failure> {
@@ -37,10 +38,13 @@ async fn serve(AcpArgs { limits, backend }: AcpArgs, context: &Context) -> Resul
     if backend.prompt(None)?.is_some() {
         return Err(Failure::usage("`acp` takes no prompt: its client sends them"));
     }
-    let loaded = Setup { allow: limits.allow(&backend), ..Setup::default() }.load(context).await?;
+    let mut loaded =
+        Setup { allow: limits.allow(&backend), ..Setup::default() }.load(context).await?;
     let choice = backend.choose(&loaded.config).await?;
+    loaded.agents = backend.agents(&loaded.config.settings)?;
     let query_options = limits.for_query(&loaded.config.settings)?;
-    let shared = Arc::new(Shared { context: context.clone(), loaded, choice, limits });
+    let shared =
+        Arc::new(Shared { context: context.clone(), loaded, choice, limits, agent: backend.agent });
     let server = Server::new(async move |request| shared.open(request).await);
     server.query_options(query_options).serve_stdio(&context.scope).await?;
     Ok(Exit::Success)
@@ -55,7 +59,7 @@ impl Shared {
         let (approver, plugins) = (request.approver(), app.plugins.clone());
         let options = (request.options().backend(self.choice.clone().into_backend(&app)))
             .approver(async move |call| approver.decide(call, &plugins.permissions().await).await);
-        let options = self.limits.for_session(options, &app.settings);
+        let options = self.limits.for_session(options, self.agent.as_deref(), &app.settings);
         Ok(request.open(&app.host, options).await?)
     }
 }

@@ -1,10 +1,10 @@
 //! The flags that limit what a prompt may lead to, for `run` and `acp`.
 
-use std::num::NonZeroU32;
+use std::num::{NonZeroU32, NonZeroU64};
 use std::time::Duration;
 
 use clap::Args;
-use scopetree_host::{Ceiling, QueryOptions, SessionOptions, parse_duration};
+use scopetree_host::{Budget, Ceiling, QueryOptions, SessionOptions, parse_duration};
 
 use super::ceiling;
 use crate::app::Setup;
@@ -27,6 +27,12 @@ pub(super) struct LimitArgs {
     /// The most model calls that the prompt may lead to, subagents' included [default: 500 each]
     #[arg(long, value_name = "N", value_parser = at_least_one)]
     max_turns: Option<NonZeroU32>,
+    /// The most tokens that the session may use, with its subagents and its earlier runs
+    #[arg(long, value_name = "N", value_parser = tokens, allow_hyphen_values = true)]
+    budget_tokens: Option<NonZeroU64>,
+    /// The same in US dollars. Each model needs a known price
+    #[arg(long, value_name = "X", value_parser = dollars, allow_hyphen_values = true)]
+    budget_usd: Option<f64>,
 }
 
 impl LimitArgs {
@@ -49,14 +55,36 @@ impl LimitArgs {
 
     pub(super) fn for_session(
         &self,
-        options: SessionOptions,
+        mut options: SessionOptions,
+        agent: Option<&str>,
         settings: &Settings,
     ) -> SessionOptions {
-        match self.max_turns.or(settings.max_turns) {
+        if let Some(name) = agent {
+            options = options.agent(name);
+        }
+        let mut budget = Budget::new();
+        (budget.tokens, budget.usd) = (self.budget_tokens.map(NonZeroU64::get), self.budget_usd);
+        options = options.budget(budget);
+        match self
+            .max_turns
+            .or(agent.and_then(|name| settings.agents.max_turns(name)))
+            .or(settings.max_turns)
+        {
             Some(limit) => options.max_turns(limit.get()),
             None => options,
         }
     }
+}
+
+fn tokens(text: &str) -> Result<NonZeroU64, &'static str> {
+    text.trim().replace('_', "").parse().map_err(|_| "write a whole number above 0")
+}
+
+fn dollars(text: &str) -> Result<f64, &'static str> {
+    let amount = text.trim().trim_start_matches('$').parse().ok();
+    amount
+        .filter(|usd: &f64| usd.is_finite() && *usd > 0.0)
+        .ok_or("write an amount above 0, such as 2.50")
 }
 
 /// The rules of one `--allow`.

@@ -71,6 +71,8 @@ async fn resume(app: &App, query: SessionQuery, count: usize) -> Result<Vec<Sess
         }
         match app.location.resume(&record.id, SessionOptions::new()).await {
             Err(error) if matches!(error.code(), ErrorCode::Busy | ErrorCode::UnknownSession) => {}
+            // It belongs to a named agent, and so to another program.
+            Err(error) if error.code() == ErrorCode::InvalidArgument => {}
             resumed => sessions.push(resumed?),
         }
     }

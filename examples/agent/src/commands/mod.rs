@@ -7,6 +7,7 @@ mod jobs;
 mod limits;
 mod mcp;
 mod run;
+mod sessions;
 mod tree;
 pub(crate) mod worker;
 
@@ -27,6 +28,8 @@ pub(crate) enum Command {
     Worker(Box<worker::WorkerArgs>),
     /// List the jobs in the state directory, live and past, or read or stop one
     Jobs(jobs::JobsArgs),
+    /// List the stored sessions, newest first, or print one's conversation
+    Sessions(sessions::SessionsArgs),
     /// Show what each running host is doing, and what holds its queries
     Tree(tree::TreeArgs),
     /// Watch a scripted agent use real background jobs. It needs no key
@@ -43,6 +46,7 @@ impl Command {
             Self::Mcp(args) => mcp::run(args, context).await,
             Self::Worker(args) => worker::run(*args, context).await,
             Self::Jobs(args) => jobs::run(args, context).await,
+            Self::Sessions(args) => sessions::run(args, context).await,
             Self::Tree(args) => tree::run(args, context).await,
             Self::Demo(args) => run::run(args.into(), context).await,
             Self::Completions(args) => completions::run(args).await,

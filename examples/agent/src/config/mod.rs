@@ -1,5 +1,6 @@
 //! The config file.
 
+mod agents;
 mod catalogue;
 mod entry;
 mod models;
@@ -17,6 +18,7 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 use toml::de::DeValue;
 
+use self::agents::Agents;
 pub use self::catalogue::Catalogue;
 use self::entry::{Entry, not_a_list};
 use self::models::Models;
@@ -45,6 +47,8 @@ pub(crate) struct Settings {
     pub(crate) system: Option<String>,
     #[serde(default)]
     pub(crate) models: Models,
+    #[serde(default)]
+    pub(crate) agents: Agents,
     pub(crate) ceiling: Option<Flag<Ceiling>>,
     pub(crate) drain_grace: Option<Flag<Duration>>,
     pub(crate) max_turns: Option<std::num::NonZeroU32>,

@@ -14,7 +14,7 @@ pub(crate) struct Models(BTreeMap<Name, Checked>);
 /// `PROVIDER::NAME` in one spelling. A table under any other key could never apply.
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
 #[serde(try_from = "String")]
-struct Name(String);
+pub(super) struct Name(pub(super) String);
 
 /// Checked as it is read, so that an error names its line.
 #[derive(Debug, Deserialize)]
@@ -91,7 +91,7 @@ impl TryFrom<String> for Name {
 
     fn try_from(text: String) -> Result<Self, String> {
         let (provider, name) = (text.split_once("::"))
-            .ok_or_else(|| format!("{text:?} is not a model: write [models.\"PROVIDER::NAME\"]"))?;
+            .ok_or_else(|| format!("{text:?} is not a model: write \"PROVIDER::NAME\""))?;
         Llm::builder(&text).check().map_err(|error| error.to_string())?;
         Ok(Self(format!("{}::{}", provider.trim().to_ascii_lowercase(), name.trim())))
     }

@@ -26,17 +26,18 @@ pub(super) fn tool(format: &AnswerFormat) -> ToolSpec {
         outer.extend(shared.filter_map(|name| fields.remove_entry(name)));
     }
     if is_wrapped(format) {
-        outer.insert("type".into(), "object".into());
         outer.insert("properties".into(), json!({ "value": schema }));
         outer.insert("required".into(), json!(["value"]));
         schema = outer.into();
     }
+    schema["type"] = "object".into();
     ToolSpec::new(TOOL, DESCRIPTION, schema)
 }
 
 /// A tool's arguments are an object, so any other answer goes in their field `value`.
 fn is_wrapped(format: &AnswerFormat) -> bool {
-    format.schema()["type"] != "object"
+    let schema = format.schema();
+    schema.get("type").map_or(schema.get("properties").is_none(), |kind| kind != "object")
 }
 
 fn answer_in<'a>(format: &AnswerFormat, call: &'a ToolUse) -> Result<&'a Value, String> {

@@ -40,7 +40,8 @@ impl Budget {
         Self { tokens: self.tokens.or(other.tokens), usd: self.usd.or(other.usd) }
     }
 
-    pub(crate) fn validate(&self) -> Result<(), Error> {
+    /// Checks that its dollars are a number, and not negative, as using it does.
+    pub fn validate(&self) -> Result<(), Error> {
         match self.usd.filter(|usd| !usd.is_finite() || *usd < 0.0) {
             Some(usd) => Err(Error::invalid(format!("a budget cannot be {usd} dollars"))),
             None => Ok(()),

@@ -2,13 +2,14 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::Location;
 use crate::base::{Error, ErrorCode, SessionId, shorten};
-use crate::data::{JobState, JobStatus};
+use crate::data::{JobState, JobStatus, StopReport};
 use crate::job::{Job, Leftovers, Output};
 use crate::session::{Lineage, Origin, Session, SessionOptions};
-use crate::store::{JobFilter, JobQuery, JobRecord};
+use crate::store::{JobFilter, JobQuery, JobRecord, Write};
 
 impl Location {
     /// Brings the record of this location's abandoned jobs up to date, without running a turn.
@@ -71,26 +72,49 @@ impl Location {
         }
     }
 
+    /// Stops a job whose session no host has open, without running a turn. Its notice waits for a
+    /// resume. If the session is open, this is refused as [`Busy`](ErrorCode::Busy).
+    ///
+    /// For a subagent, or another job that only a resume can reach, the stop is recorded for then,
+    /// and is [incomplete](crate::StopOutcome::Incomplete) for now.
+    pub async fn stop_stored_job(&self, id: &str, grace: Duration) -> Result<StopReport, Error> {
+        let (env, owner) = (self.env(), self.job(id).await?.session());
+        let stored = env.retry_briefly(|| env.store.session(&owner)).await?;
+        let stored = stored
+            .filter(|it| it.cwd == self.cwd())
+            .ok_or_else(|| Error::unknown_session(&owner))?;
+        let stop = async |session: &Session| {
+            let job = session.job(id).await?;
+            let is_followed = session.live_jobs().iter().any(|live| live.id() == job.id());
+            if !is_followed && !job.state().has_ended() {
+                let intent = Write::PutJob(JobRecord { stopping: true, ..job.record() }.into());
+                let front = env.front_of(&session.core().lane).await?;
+                env.commit_or_refuse(front, vec![intent], Vec::new()).await?;
+            }
+            Ok(job.stop(grace).await)
+        };
+        let lineage = self.lineage(&owner, stored.parent).await?;
+        let _turn = self.turn_to_open(&owner).await?;
+        let session = self.inspect(lineage).await?;
+        let report = stop(&session).await;
+        close(&session).await.and(report)
+    }
+
     async fn settle(&self, session: Lineage) -> Result<Vec<JobStatus>, Error> {
         let _turn = self.turn_to_open(&session.id).await?;
-        match Session::open(
-            self,
-            &self.0.sessions_scope,
-            Origin::Inspected(session),
-            SessionOptions::new(),
-        )
-        .await
-        {
-            Ok(session) => {
-                let jobs = session.live_jobs();
-                let mut alive = futures::future::join_all(jobs.iter().map(Job::look)).await;
-                alive.retain(|status| !status.state.has_ended());
-                session.close().await.map_err(|error| Error::new(ErrorCode::Failed, error))?;
-                Ok(alive)
-            }
-            Err(error) if error.code() == ErrorCode::Busy => Ok(Vec::new()),
-            Err(error) => Err(error),
-        }
+        let session = match self.inspect(session).await {
+            Err(error) if error.code() == ErrorCode::Busy => return Ok(Vec::new()),
+            session => session?,
+        };
+        let jobs = session.live_jobs();
+        let mut alive = futures::future::join_all(jobs.iter().map(Job::look)).await;
+        alive.retain(|status| !status.state.has_ended());
+        close(&session).await.map(|()| alive)
+    }
+
+    async fn inspect(&self, session: Lineage) -> Result<Session, Error> {
+        let origin = Origin::Inspected(session);
+        Session::open(self, &self.0.sessions_scope, origin, SessionOptions::new()).await
     }
 
     pub(crate) async fn stored_job(&self, record: JobRecord) -> Job {
@@ -128,4 +152,8 @@ impl Location {
         let open = async |_| runner.output(record, &dir).await;
         self.0.sessions_scope.timeout(self.env().deadlines.hook, open).await.ok()?
     }
+}
+
+async fn close(session: &Session) -> Result<(), Error> {
+    session.close().await.map_err(|error| Error::new(ErrorCode::Failed, error))
 }

@@ -77,21 +77,19 @@ impl AgentSpec {
     /// Checks its name, tools and budget, as registering it does.
     pub fn validate(&self) -> Result<(), Error> {
         let in_a_name = |byte: u8| byte.is_ascii_alphanumeric() || b"_-".contains(&byte);
-        let refuse = |why: &dyn std::fmt::Display| {
-            Error::invalid(format!("agent {:?}: {why}", shorten(&self.name, 80)))
-        };
         if !(1..=64).contains(&self.name.len()) || !self.name.bytes().all(in_a_name) {
-            return Err(refuse(&"a name is 1 to 64 ASCII letters, digits, `_` and `-`"));
+            let (name, rule) =
+                (shorten(&self.name, 80), "1 to 64 ASCII letters, digits, `_` and `-`");
+            return Err(Error::invalid(format!("the agent's name {name:?} must be {rule}")));
         }
         for rule in self.tools.iter().flatten() {
             if rule.is_empty() || !rule.strip_suffix('*').unwrap_or(rule).bytes().all(in_a_name) {
                 let rule = shorten(rule, 80);
-                return Err(refuse(&format!(
-                    "{rule:?} is no tool's name, nor a prefix like `job_*`"
-                )));
+                let message = format!("{rule:?} is no tool's name, nor a prefix such as `job_*`");
+                return Err(Error::invalid(message));
             }
         }
-        self.budget.validate().map_err(|error| refuse(&error))
+        self.budget.validate()
     }
 
     pub(super) fn allows(&self, tool: &str) -> bool {

@@ -190,7 +190,7 @@ impl Session {
             message: message.clone(),
         }));
         if with_values && env.keeps_values {
-            create.extend(self.state().update(State::begin_saving));
+            create.extend(self.state().update(|state| state.begin_saving(messages.len() as u64)));
         }
         // A session that stays open may try again, and must then still be this host's.
         let mut undo = Vec::new();
@@ -245,7 +245,10 @@ impl Session {
         let (env, id) = (self.env(), self.id());
         let values = env.values(&ValueQuery::Prefix(own_values::key(id, ""))).await?;
         let usage = env.values(&ValueQuery::Prefix(self.0.role.profile.usage_key(id))).await?;
-        self.state().update(|state| state.restore(&values, &usage))
+        let was_left_open = values.iter().any(|value| value.key.name == own_values::OPEN);
+        let last = if was_left_open { self.last_messages(1).await?.pop() } else { None };
+        let length = self.message_count();
+        self.state().update(|state| state.restore(&values, &usage, length, last.as_ref()))
     }
 
     /// Waits a moment for another host, which may only be inspecting the session.

@@ -8,6 +8,8 @@ use crate::store::own_values::Presence;
 pub(super) struct Handover {
     /// The conversation has input that no turn has finished with.
     in_turn: bool,
+    length: u64,
+    given_up_at: Option<u64>,
     /// An earlier host left the session open, and nobody has asked this one to carry on.
     was_left_open: bool,
     /// It has been opened completely. One whose resume fails is still left open.
@@ -20,22 +22,35 @@ pub(super) struct Handover {
 }
 
 impl Handover {
-    pub(super) fn restore(&mut self, stored: Option<Presence>) {
+    /// Starts from a conversation of `length` messages. Its `last` matters only if it was left open.
+    pub(super) fn restore(
+        &mut self,
+        stored: Option<Presence>,
+        length: u64,
+        last: Option<&Message>,
+    ) {
         self.was_left_open = stored.is_some();
-        self.in_turn = stored.is_some_and(|presence| presence.in_turn);
+        self.length = length;
+        self.given_up_at = stored.map_or(Some(length), |presence| presence.given_up_at);
+        self.in_turn = self.given_up_at != Some(length) && last.is_some_and(calls_for_reply);
     }
 
     pub(super) fn presence(&self) -> Option<Presence> {
-        (!self.closed).then_some(Presence { in_turn: self.in_turn })
+        (!self.closed).then_some(Presence { given_up_at: self.given_up_at })
     }
 
     pub(super) fn message_stored(&mut self, message: &Message) {
-        self.in_turn = !matches!(message, Message::Assistant { calls, .. } if calls.is_empty());
+        self.length += 1;
+        self.in_turn = calls_for_reply(message);
     }
 
     pub(super) fn closed_on_purpose(&mut self) {
         self.closed = self.opened || !self.was_left_open;
     }
+}
+
+fn calls_for_reply(message: &Message) -> bool {
+    !matches!(message, Message::Assistant { calls, .. } if calls.is_empty())
 }
 
 impl State {
@@ -49,7 +64,9 @@ impl State {
 
     /// A turn is over, however it ended. One that a suspend cut off is left for the next host.
     pub(super) fn close_turn(&mut self) {
-        self.handover.in_turn &= self.setup.suspension.has_begun();
+        if !self.setup.suspension.has_begun() && std::mem::take(&mut self.handover.in_turn) {
+            self.handover.given_up_at = Some(self.handover.length);
+        }
     }
 
     /// Gives a turn to what the earlier host left unanswered. Says whether it had left the session.

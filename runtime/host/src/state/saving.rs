@@ -10,7 +10,9 @@ use serde_json::Value;
 use super::State;
 use crate::base::{ApprovalId, Error, ErrorCode};
 use crate::data::{ApprovalState, ApprovalStatus, Message, Usage};
-use crate::store::own_values::{self, APPROVAL, OPEN, PROFILE, PROMPT, Presence, Profile};
+use crate::store::own_values::{
+    self, APPROVAL, OPEN, PROFILE, PROMPT, Presence, Profile, QueuedPrompt,
+};
 use crate::store::{ValueKey, ValueRecord, Write};
 
 const TITLE_CHARS: usize = 100;
@@ -18,7 +20,7 @@ const TITLE_CHARS: usize = 100;
 /// What the store has.
 #[derive(Clone, Default, PartialEq)]
 pub(super) struct Saved {
-    profile: Option<Profile>,
+    has_profile: bool,
     presence: Option<Presence>,
     own_usage: Usage,
     /// By its number in the inbox, the number under which a prompt is stored.
@@ -35,11 +37,17 @@ impl State {
     }
 
     pub(crate) fn set_metadata(&mut self, metadata: Value) {
-        self.profile.metadata = metadata;
+        self.change_profile().metadata = metadata;
     }
 
-    /// Starts to save a session that has no values yet. Returns its first ones.
-    pub(crate) fn begin_saving(&mut self) -> Vec<Write> {
+    pub(super) fn change_profile(&mut self) -> &mut Profile {
+        self.saved.iter_mut().for_each(|saved| saved.has_profile = false);
+        &mut self.profile
+    }
+
+    /// Starts to save a new session of `length` messages. Returns its first values.
+    pub(crate) fn begin_saving(&mut self, length: u64) -> Vec<Write> {
+        self.handover.restore(None, length, None);
         self.saved = Some(Saved::default());
         self.take_unsaved()
     }
@@ -49,16 +57,19 @@ impl State {
         &mut self,
         values: &[ValueRecord],
         usage: &[ValueRecord],
+        length: u64,
+        last: Option<&Message>,
     ) -> Result<(), Error> {
         let mut saved = Saved::default();
         for record in values {
             let name = record.key.name.as_str();
             if name == PROFILE {
-                saved.profile = Some(own_values::decode(record)?);
+                saved.has_profile = self.profile == own_values::decode(record)?;
             } else if name == OPEN {
                 saved.presence = Some(own_values::decode(record)?);
             } else if let Some(stored_as) = name.strip_prefix(PROMPT).and_then(|n| n.parse().ok()) {
-                let number = self.inbox.add_prompt(own_values::decode(record)?, Vec::new(), false);
+                let QueuedPrompt { text } = own_values::decode(record)?;
+                let number = self.inbox.add_prompt(text, Vec::new(), false);
                 saved.prompts.insert(number, stored_as);
                 saved.next_prompt = stored_as + 1;
             } else if name.starts_with(APPROVAL) {
@@ -74,7 +85,7 @@ impl State {
         }
         self.spending.own += saved.own_usage;
         self.spending.total += own_values::total_usage(usage)?;
-        self.handover.restore(saved.presence);
+        self.handover.restore(saved.presence, length, last);
         self.saved = Some(saved);
         Ok(())
     }
@@ -85,7 +96,11 @@ impl State {
         let number = self.admit_prompt(text.clone(), Vec::new(), false)?;
         let stored_as = self.saved.get_or_insert_default().add_prompt(number);
         let undo = Write::RemoveValue(self.prompt_key(stored_as));
-        Ok((number, own_values::put(self.prompt_key(stored_as), &text, true), undo))
+        Ok((
+            number,
+            own_values::put(self.prompt_key(stored_as), &QueuedPrompt { text }, true),
+            undo,
+        ))
     }
 
     pub(crate) fn enqueue_refused(&mut self, number: u64) {
@@ -114,8 +129,10 @@ impl State {
 
     /// The same, for the transaction that appends `message` and so takes the prompts `taken`.
     pub(crate) fn take_unsaved_with(&mut self, message: &Message, taken: &[u64]) -> Vec<Write> {
-        if self.profile.title.is_none() && self.profile.created_ms.is_some() {
-            self.profile.title = message.prompt().and_then(title_of);
+        // A session from format 1 has had its first prompt.
+        let lacks_title = self.profile.title.is_none() && self.profile.created_ms.is_some();
+        if lacks_title && let Some(title) = message.prompt().and_then(title_of) {
+            self.change_profile().title = Some(title);
         }
         self.handover.message_stored(message);
         self.take_unsaved_without(taken)
@@ -130,11 +147,14 @@ impl State {
             return writes;
         }
         // All are stored again, since those that were sent come between those that were stored.
-        let (numbers, texts): (Vec<_>, Vec<_>) =
-            self.inbox.sent_prompts().map(|(number, text)| (number, text.to_owned())).unzip();
+        let (numbers, texts): (Vec<_>, Vec<_>) = self
+            .inbox
+            .sent_prompts()
+            .map(|(number, text)| (number, QueuedPrompt { text: text.to_owned() }))
+            .unzip();
         let mut writes = self.take_unsaved_without(&numbers);
         if let Some(saved) = self.saved.take() {
-            let put = |(stored_as, text)| own_values::put(self.prompt_key(stored_as), &text, true);
+            let put = |(stored_as, it)| own_values::put(self.prompt_key(stored_as), &it, true);
             writes.extend((saved.next_prompt..).zip(texts).map(put));
         }
         writes
@@ -146,7 +166,7 @@ impl State {
         let approvals = self.approvals.asked.iter().filter(|asked| asked.is_durable);
         let may_be_taken_over = self.setup.has_backend && self.profile.ancestors.is_empty();
         Saved {
-            profile: Some(self.profile.clone()),
+            has_profile: true,
             presence: if may_be_taken_over { self.handover.presence() } else { saved.presence },
             own_usage: self.spending.own,
             prompts,
@@ -160,7 +180,7 @@ impl State {
         let Some(old) = self.saved.take() else { return Vec::new() };
         let (new, mut writes) = (self.to_save(&old, taken), Vec::new());
         let key = |name: &str| own_values::key(&self.setup.session, name);
-        if new.profile != old.profile {
+        if !old.has_profile {
             writes.push(own_values::put(key(PROFILE), &self.profile, false));
         }
         match new.presence {

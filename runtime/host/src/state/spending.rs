@@ -39,7 +39,7 @@ impl State {
     }
 
     pub(crate) fn set_budget(&mut self, budget: Budget) {
-        self.profile.budget = budget;
+        self.change_profile().budget = budget;
         self.spending.lacks_price = false;
     }
 

@@ -14,7 +14,7 @@ use crate::data::{Budget, Usage};
 pub(crate) const PROFILE: &str = "profile";
 /// A [`Presence`], from a top-level session's opening until it is closed on purpose.
 pub(crate) const OPEN: &str = "open";
-/// Followed by a number: the text of a prompt that no turn has taken.
+/// Followed by a number: a [`QueuedPrompt`], which no turn has taken.
 pub(crate) const PROMPT: &str = "prompt/";
 /// Followed by its id: the approval of a call that has not begun to run.
 pub(crate) const APPROVAL: &str = "approval/";
@@ -46,8 +46,14 @@ pub(crate) struct Ancestor {
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Presence {
-    /// Whether the conversation has input that no turn has finished with.
-    pub(crate) in_turn: bool,
+    /// The conversation's length when a turn last ended with no answer, as at an interrupt. At any
+    /// other length, a conversation that ends with no answer was cut off with its host.
+    pub(crate) given_up_at: Option<u64>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct QueuedPrompt {
+    pub(crate) text: String,
 }
 
 impl Profile {

@@ -115,7 +115,7 @@ async fn unknown_and_malformed_agents_are_refused() {
     assert!(unknown.to_string().ends_with("the agents are reviewer, builder"), "{unknown}");
     assert_eq!(session.jobs().await.unwrap(), []);
     for (agent, why) in [
-        (AgentSpec::new("two words"), "a name is"),
+        (AgentSpec::new("two words"), "ASCII letters"),
         (AgentSpec::new("a").tools(["shell(git *)"]), "no tool's name"),
         (AgentSpec::new("a").budget(Budget::new().usd(f64::NAN)), "NaN dollars"),
         (AgentSpec::new("builder"), "two agents"),

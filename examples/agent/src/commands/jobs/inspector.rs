@@ -23,7 +23,7 @@ impl Inspector {
         let host = match state.join("store.db").try_exists() {
             // An empty host answers the same, and looking creates nothing.
             Ok(false) => Host::builder().parent(&context.scope).build().await?,
-            _ => context.open_host(&StoreSettings::keep_all()).await?,
+            _ => context.open_host(&StoreSettings::keep_all(), Vec::new()).await?,
         };
         Ok(Self { state, host })
     }

@@ -14,8 +14,8 @@ use super::filter::Filter;
 use super::inspector::{Inspector, needs_resume, resume_hint};
 use crate::console;
 use crate::exit::{Exit, Failure};
-use crate::listing::{json_line, state_of};
-use crate::text::{brief, clip, one_line};
+use crate::listing::{json_line, state_of, table_lines};
+use crate::text::{brief, one_line};
 
 const HOST_PATIENCE: Duration = Duration::from_secs(3);
 /// For a file or a pipe.
@@ -124,23 +124,17 @@ fn table(rows: &[Row], now_ms: u64) -> String {
         ]
     };
     let header = ["JOB", "STATE", "TIME", "STARTED", "SESSION"].map(String::from);
-    let lines: Vec<_> = [(header, "WHAT", Style::new().bold())]
-        .into_iter()
-        .chain(rows.iter().map(|row| (cells(row), row.status.label.as_str(), style(&row.status))))
-        .collect();
     let shown = if columns < ROOMY { 3 } else { 5 };
-    let widest = |place: usize| lines.iter().map(|(cells, ..)| cells[place].len()).max();
-    let widths: Vec<_> = (0..shown).filter_map(widest).collect();
-    let render = |(cells, label, style): &([String; 5], &str, Style)| {
-        let padded = cells
-            .iter()
-            .zip(&widths)
-            .map(|(cell, width)| format!("{:width$}  ", one_line(cell, *width)));
-        let line = clip(&(padded.collect::<String>() + &one_line(label, columns)), columns);
-        let style = console::style_for(&std::io::stdout(), *style);
+    let with_label =
+        |cells: [String; 5], label: &str| [&cells[..shown], &[label.to_owned()]].concat();
+    let body = rows.iter().map(|row| with_label(cells(row), &row.status.label));
+    let table: Vec<_> = [with_label(header, "WHAT")].into_iter().chain(body).collect();
+    let styles = [Style::new().bold()].into_iter().chain(rows.iter().map(|row| style(&row.status)));
+    let paint = |(line, style)| {
+        let style = console::style_for(&std::io::stdout(), style);
         format!("{style}{line}{style:#}\n")
     };
-    lines.iter().map(render).collect()
+    table_lines(&table, columns).into_iter().zip(styles).map(paint).collect()
 }
 
 fn style(job: &JobStatus) -> Style {

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use scopetree_control::{Client, Stopped};
-use scopetree_host::store::{JobRecord, Write};
-use scopetree_host::{ErrorCode, HostId, SessionOptions, StopOutcome};
+use scopetree_host::store::JobRecord;
+use scopetree_host::{ErrorCode, HostId, StopOutcome};
 use tokio::time::Instant;
 
 use super::inspector::{Inspector, needs_resume};
@@ -82,30 +82,26 @@ async fn through_host(
     Ok(Attempt::Done(stopped))
 }
 
-/// Without a backend no turn runs, and the notice waits for whoever resumes the session next.
+/// No turn runs, and the notice waits for whoever resumes the session next.
 async fn without_host(
     inspector: &Inspector,
     job: &JobRecord,
     grace: Duration,
 ) -> Result<Attempt, Failure> {
     let (id, location) = (job.status.job.as_str(), inspector.location(&job.session).await?);
-    let session = match location.resume(&job.session, SessionOptions::new()).await {
+    let report = match location.stop_stored_job(id, grace).await {
         Err(error) if error.code() == ErrorCode::Busy => {
             return Ok(Attempt::TryAgain(error.to_string()));
         }
-        session => session?,
+        report => report?,
     };
-    let mut job = inspector.job(id).await?;
+    let job = inspector.job(id).await?;
     if needs_resume(&job) {
-        let session = job.session.clone();
-        job.stopping = true;
-        inspector.host.store().commit(&[Write::PutJob(job.into())]).await?;
+        let session = &job.session;
         return Err(Failure::failed(format!(
             "{id} has no host; the stop is recorded, and is carried out when {session} is resumed"
         )));
     }
-    let report = session.job(id).await?.stop(grace).await;
-    session.close().await?;
     Ok(Attempt::Done(Stopped::from(report).into()))
 }
 

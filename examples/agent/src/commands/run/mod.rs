@@ -5,14 +5,16 @@ mod approver;
 mod attach;
 mod output;
 mod prompt;
+mod schema;
 mod view;
 
 use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
+use scopetree_host::store::SessionQuery;
+use scopetree_host::{Error, ErrorCode, SessionId, SessionOptions};
 use scopetree_host::{Event, Events, Outcome, Query, Released, Session};
-use scopetree_host::{SessionId, SessionOptions};
 use tokio::sync::Notify;
 
 use self::approver::Approver;
@@ -46,6 +48,12 @@ pub(crate) struct RunArgs {
     /// Carry on a stored session. It needs no prompt
     #[arg(long, value_name = "SESSION")]
     resume: Option<String>,
+    /// Carry on this directory's newest session
+    #[arg(long = "continue", conflicts_with = "resume")]
+    resume_newest: bool,
+    /// A JSON Schema that the answer must fit
+    #[arg(long, value_name = "FILE")]
+    schema: Option<PathBuf>,
     #[command(flatten)]
     backend: BackendArgs,
 }
@@ -122,13 +130,18 @@ async fn start(args: RunArgs, context: &Context, output: &Output) -> Result<Star
         return Err(Failure::usage("with `--attach -`, pass the prompt as an argument"));
     }
     let allow = args.limits.allow(&args.backend);
-    let loaded = Setup { allow, resume: resume.clone(), ..Setup::default() }.load(context).await?;
+    let mut loaded =
+        Setup { allow, resume: resume.clone(), ..Setup::default() }.load(context).await?;
     let choice = args.backend.choose(&loaded.config).await?;
-    let hold = args.limits.for_query(&loaded.config.settings)?.close_session();
-    let fallback = match (&resume, choice.default_prompt()) {
-        (Some(_), _) => Fallback::CarryOn,
-        (None, Some(prompt)) => Fallback::Script(prompt),
-        (None, None) => Fallback::None,
+    loaded.agents = args.backend.agents(&loaded.config.settings)?;
+    let mut hold = args.limits.for_query(&loaded.config.settings)?.close_session();
+    if let Some(path) = &args.schema {
+        hold = hold.answer_format(schema::read(path).await?);
+    }
+    let fallback = match choice.default_prompt() {
+        _ if resume.is_some() || args.resume_newest => Fallback::CarryOn,
+        Some(prompt) => Fallback::Script(prompt),
+        None => Fallback::None,
     };
     let attachments = Attachments::read(&args.attach).await?;
     let prompt = prompt::read(given, fallback).await? + &attachments.text;
@@ -139,15 +152,30 @@ async fn start(args: RunArgs, context: &Context, output: &Output) -> Result<Star
         .backend(choice.into_backend(&app))
         .approver(async move |request| approver.decide(request).await)
         .paused();
-    let options = args.limits.for_session(options, &app.settings);
+    let options = args.limits.for_session(options, args.backend.agent.as_deref(), &app.settings);
+    let resume = if args.resume_newest { Some(newest_session(&app).await?) } else { resume };
     let session = match &resume {
-        Some(id) => app.location.resume(id, options).await?,
-        None => app.location.open(options).await?,
+        Some(id) => app.location.resume(id, options).await,
+        None => app.location.open(options).await,
     };
+    let session = session.map_err(blame_flags)?;
     let hold = attachments.add_images(&session, hold).await?;
     let events = session.events(session.cursor());
-    let query = session.query_with(prompt, hold).await?;
+    let query = session.query_with(prompt, hold).await.map_err(blame_flags)?;
     Ok(Started { app, session, query, events })
+}
+
+async fn newest_session(app: &App) -> Result<SessionId, Failure> {
+    let cwd = app.location.cwd();
+    let newest =
+        app.host.sessions(&SessionQuery::new().cwd(cwd).with_conversation().newest(1)).await?;
+    let none = || Failure::usage(format!("there is no session to continue in {}", cwd.display()));
+    newest.into_iter().next().map(|info| info.session).ok_or_else(none)
+}
+
+/// What the backend cannot do, such as keep to a budget in dollars, was asked for by a flag.
+fn blame_flags(error: Error) -> Failure {
+    if error.code() == ErrorCode::Unsupported { Failure::usage(error) } else { error.into() }
 }
 
 async fn until_result(mut events: Events) {

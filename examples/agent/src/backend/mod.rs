@@ -1,5 +1,7 @@
 //! What answers the prompt: a script, a model, or Claude Code.
 
+mod agents;
+
 use std::ffi::OsString;
 use std::num::NonZeroU32;
 use std::path::{Path, PathBuf};
@@ -16,6 +18,7 @@ use crate::cli::at_least_one;
 use crate::config::{Config, PluginList, Settings};
 use crate::exit::Failure;
 use crate::script::{Script, ScriptModel};
+use crate::text::one_line;
 
 #[derive(Debug, Default, Args)]
 #[command(next_help_heading = "Backend (choose one)")]
@@ -36,6 +39,9 @@ pub(crate) struct BackendArgs {
     /// The context size of --model in tokens, where it is not known or should be smaller
     #[arg(long, value_name = "N", value_parser = at_least_one, conflicts_with_all = ["script", "claude"])]
     context: Option<NonZeroU32>,
+    /// Answer as this agent of the config. If it names a model, that comes before any other
+    #[arg(long, value_name = "NAME")]
+    pub(crate) agent: Option<String>,
     /// The start of the system prompt of --model
     #[arg(long, value_name = "TEXT", conflicts_with_all = ["script", "claude"])]
     system: Option<String>,
@@ -89,13 +95,22 @@ impl BackendArgs {
 
     pub(crate) async fn choose(&self, config: &Config) -> Result<Choice, Failure> {
         let Settings { models, base_url, .. } = &config.settings;
+        let names: Vec<_> = config.settings.agents.iter().map(|(name, ..)| name).collect();
+        if let Some(name) = self.agent.as_deref().filter(|name| !names.contains(name)) {
+            let known = if names.is_empty() { "none".to_owned() } else { names.join(", ") };
+            let name = one_line(name, 64);
+            return Err(Failure::usage(format!(
+                "there is no agent {name:?}; the config has {known}"
+            )));
+        }
         if let Some(path) = &self.script {
             return Ok(Choice::Script(Script::load(path, &config.catalogue).await?.into()));
         }
         if self.demo {
             return Ok(Choice::Script(Script::demo(&config.catalogue)?.into()));
         }
-        let backend = match (&self.claude, &self.model, &config.settings.model) {
+        let configured = config.settings.model.as_deref().or(self.model_of_agent(&config.settings));
+        let backend = match (&self.claude, &self.model, configured) {
             (Some(program), ..) => self.claude(program, &config.plugins),
             (_, Some(model), _) => self.agent(models.builder(model, None), None)?,
             (_, _, Some(model)) => {
@@ -126,31 +141,32 @@ impl BackendArgs {
         Arc::new(claude)
     }
 
-    fn agent(
-        &self,
-        mut llm: LlmBuilder,
-        system: Option<&String>,
-    ) -> Result<Arc<dyn Backend>, Failure> {
-        if let Some(url) = &self.base_url {
-            llm = llm.base_url(url);
+    fn agent(&self, llm: LlmBuilder, system: Option<&String>) -> Result<Arc<dyn Backend>, Failure> {
+        if self.stall_timeout.is_some_and(|timeout| timeout.is_zero()) {
+            return Err(Failure::usage("--stall-timeout must be more than 0"));
         }
-        if let Some(tokens) = self.max_tokens {
-            llm = llm.max_tokens(tokens.get());
-        }
-        if let Some(tokens) = self.context {
-            llm = llm.context(tokens.get().into());
-        }
-        if let Some(timeout) = self.stall_timeout {
-            if timeout.is_zero() {
-                return Err(Failure::usage("--stall-timeout must be more than 0"));
-            }
-            llm = llm.stall_timeout(timeout);
-        }
-        let mut agent = Agent::new(llm.build().map_err(Failure::usage)?);
+        let mut agent = Agent::new(self.tuned(llm, true).build().map_err(Failure::usage)?);
         if let Some(system) = self.system.as_ref().or(system) {
             agent = agent.system(system);
         }
         Ok(Arc::new(agent))
+    }
+
+    /// Applies the flags. Those about sizes are meant only for the model that answers the prompt.
+    fn tuned(&self, mut llm: LlmBuilder, answers_prompt: bool) -> LlmBuilder {
+        if let Some(url) = &self.base_url {
+            llm = llm.base_url(url);
+        }
+        if let Some(tokens) = self.max_tokens.filter(|_| answers_prompt) {
+            llm = llm.max_tokens(tokens.get());
+        }
+        if let Some(tokens) = self.context.filter(|_| answers_prompt) {
+            llm = llm.context(tokens.get().into());
+        }
+        if let Some(timeout) = self.stall_timeout {
+            llm = llm.stall_timeout(timeout);
+        }
+        llm
     }
 }
 
