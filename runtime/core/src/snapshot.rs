@@ -151,7 +151,8 @@ impl Snapshot {
         self.row().state
     }
 
-    /// How long the node had existed, in whole milliseconds of tokio's clock.
+    /// How long the node had existed, in whole milliseconds of tokio's clock. Nodes that one poll
+    /// of a task has made are as old as the first of them.
     pub fn age(&self) -> Duration {
         Duration::from_millis(self.row().age_ms)
     }

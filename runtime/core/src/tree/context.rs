@@ -5,6 +5,7 @@ use std::cell::RefCell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
+use super::moment::Moment;
 use super::{Node, flag, role};
 
 #[cfg(not(scopetree_loom))]
@@ -28,7 +29,13 @@ pub(crate) fn enter<R>(
     code: impl FnOnce() -> R,
 ) -> Result<R, Box<dyn Any + Send>> {
     // This fails only while the thread is exiting, and then the handle stays where it is.
-    let lend = |entered: &RefCell<Vec<_>>| node.take().map(|node| entered.borrow_mut().push(node));
+    let lend = |entered: &RefCell<Vec<_>>| {
+        let mut entered = entered.borrow_mut();
+        if entered.is_empty() {
+            Moment::begin_poll();
+        }
+        node.take().map(|node| entered.push(node))
+    };
     let lent = matches!(ENTERED.try_with(lend), Ok(Some(())));
     let result = catch_unwind(AssertUnwindSafe(code));
     if lent {
