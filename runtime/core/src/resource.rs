@@ -5,7 +5,7 @@ use std::task::{Context, Poll, Waker};
 use tokio::sync::Mutex;
 use tokio::task::coop;
 
-use crate::tree::{Admission, Finalizer, Kind, Node, Origin, Task, open_awaited};
+use crate::tree::{Admission, Finalizer, Kind, Node, Origin, Task, context, open_awaited};
 use crate::{Cause, Exit, Fiber, Scope};
 
 impl Scope {
@@ -271,7 +271,7 @@ impl Scope {
     ///
     /// # Cancel safety
     ///
-    /// The first poll moves `work` to a task that this scope owns. If the caller is then interrupted
+    /// Once `work` has to wait, it moves to a task that this scope owns. If the caller is interrupted
     /// or dropped, the scope waits for the work in its turn and keeps a failure; a value is dropped.
     /// So put everything that must happen inside `work`, and nothing of it after the `.await`.
     #[track_caller]
@@ -284,7 +284,7 @@ impl Scope {
         T: Send + 'static,
     {
         let (parent, origin) = (self.node.clone(), Origin::here("uninterruptible", Kind::Region));
-        async move { Fiber::start(open_awaited(Some(parent), origin), |_| work).join().await }
+        async move { run_region(open_awaited(Some(parent), origin), |_| work).await }
     }
 }
 
@@ -298,13 +298,14 @@ where
 {
     let Ok(node) = opened else { return Fiber::start(opened, body).join().await };
     let mut task = Box::pin(Task::new(node.clone(), body));
-    let Poll::Ready(value) = task.as_mut().poll(&mut Context::from_waker(Waker::noop())) else {
+    let first_poll = || task.as_mut().poll(&mut Context::from_waker(Waker::noop()));
+    let Poll::Ready(value) = context::apart(first_poll) else {
         return Fiber::spawn(node, task).join().await;
     };
     node.release_handle();
     let result = node.deliver(value);
     if result.is_ok() {
-        // A loop of acquisitions must not keep its thread.
+        // A loop of regions must not keep its thread.
         coop::consume_budget().await;
     }
     result

@@ -10,13 +10,36 @@ use super::{Node, flag, role};
 
 #[cfg(not(scopetree_loom))]
 thread_local! {
-    /// The nodes whose bodies or finalizers are being polled on this thread, outermost first.
-    static ENTERED: RefCell<Vec<Arc<Node>>> = const { RefCell::new(Vec::new()) };
+    static ENTERED: RefCell<Entered> = const { RefCell::new(Entered::NONE) };
 }
 
 #[cfg(scopetree_loom)]
 loom::thread_local! {
-    static ENTERED: RefCell<Vec<Arc<Node>>> = RefCell::new(Vec::new());
+    static ENTERED: RefCell<Entered> = RefCell::new(Entered::NONE);
+}
+
+struct Entered {
+    /// The nodes whose bodies or finalizers are being polled on this thread, outermost first.
+    nodes: Vec<Arc<Node>>,
+    /// How many of them the running code is [apart] from.
+    hidden: usize,
+}
+
+impl Entered {
+    const NONE: Self = Self { nodes: Vec::new(), hidden: 0 };
+}
+
+/// Runs `code`, which must not panic, as if it were on a task of its own.
+#[inline]
+pub(crate) fn apart<R>(code: impl FnOnce() -> R) -> R {
+    let hide = |entered: &RefCell<Entered>| {
+        let entered = &mut *entered.borrow_mut();
+        std::mem::replace(&mut entered.hidden, entered.nodes.len())
+    };
+    let before = ENTERED.try_with(hide).unwrap_or(0);
+    let result = code();
+    let _ = ENTERED.try_with(|entered| entered.borrow_mut().hidden = before);
+    result
 }
 
 /// Runs user code inside the node, and catches a panic.
@@ -29,8 +52,8 @@ pub(crate) fn enter<R>(
     code: impl FnOnce() -> R,
 ) -> Result<R, Box<dyn Any + Send>> {
     // This fails only while the thread is exiting, and then the handle stays where it is.
-    let lend = |entered: &RefCell<Vec<_>>| {
-        let mut entered = entered.borrow_mut();
+    let lend = |entered: &RefCell<Entered>| {
+        let entered = &mut entered.borrow_mut().nodes;
         if entered.is_empty() {
             Moment::begin_poll();
         }
@@ -39,14 +62,18 @@ pub(crate) fn enter<R>(
     let lent = matches!(ENTERED.try_with(lend), Ok(Some(())));
     let result = catch_unwind(AssertUnwindSafe(code));
     if lent {
-        *node = ENTERED.try_with(|entered| entered.borrow_mut().pop()).ok().flatten();
+        *node = ENTERED.try_with(|entered| entered.borrow_mut().nodes.pop()).ok().flatten();
     }
     result
 }
 
 #[inline]
 fn with_entered<R: Default>(read: impl FnOnce(&[Arc<Node>]) -> R) -> R {
-    ENTERED.try_with(|entered| read(&entered.borrow())).unwrap_or_default()
+    let visible = |entered: &RefCell<Entered>| {
+        let entered = entered.borrow();
+        read(&entered.nodes[entered.hidden..])
+    };
+    ENTERED.try_with(visible).unwrap_or_default()
 }
 
 /// The innermost node whose body or finalizer is running the caller.

@@ -413,3 +413,24 @@ async fn a_body_that_succeeded_is_never_retried() {
         t.expect("body → retry=[Fail(e)]");
     }
 }
+
+/// A region begins on its caller's thread, and yet is not inside the caller's scope.
+#[tokio::test(start_paused = true)]
+async fn a_region_that_closes_its_caller_waits_for_the_cleanup() {
+    for is_acquisition in [false, true] {
+        let (app, (report, reported)) = (Scope::root("app"), tokio::sync::oneshot::channel());
+        let caller = app.scoped("caller", async |caller| {
+            let close = async move {
+                caller.close().await?;
+                Ok(report.send(caller.is_closed()))
+            };
+            match is_acquisition {
+                true => drop(app.acquire(close, async |_, _| Ok(())).await?),
+                false => drop(app.uninterruptible(close).await?),
+            }
+            Ok(())
+        });
+        assert!(caller.await.unwrap_err().is_interrupted());
+        assert_eq!(reported.await, Ok(true));
+    }
+}
