@@ -1,5 +1,10 @@
+use std::pin::Pin;
+use std::task::{Context, Poll};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use pin_project_lite::pin_project;
 use tokio::time::Instant;
 
 use super::millis;
@@ -63,10 +68,30 @@ pub(crate) async fn expiry(deadline: Option<Instant>) {
 }
 
 /// The result of `work`, unless `limit` [expires](expiry) first.
-pub(crate) async fn within<T>(limit: Duration, work: impl Future<Output = T>) -> Option<T> {
-    tokio::select! {
-        biased;
-        done = work => Some(done),
-        () = async { expiry(deadline_in(limit)).await } => None,
+pub(crate) fn within<F: Future>(limit: Duration, work: F) -> Within<F> {
+    Within { work, limit, timer: None }
+}
+
+pin_project! {
+    /// An `async fn` would have room for its work three times, at each of the levels where it is used.
+    pub(crate) struct Within<F> {
+        #[pin]
+        work: F,
+        limit: Duration,
+        // Made only if the work has to wait.
+        timer: Option<BoxFuture<'static, ()>>,
+    }
+}
+
+impl<F: Future> Future for Within<F> {
+    type Output = Option<F::Output>;
+
+    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        let this = self.project();
+        if let Poll::Ready(done) = this.work.poll(context) {
+            return Poll::Ready(Some(done));
+        }
+        let timer = this.timer.get_or_insert_with(|| expiry(deadline_in(*this.limit)).boxed());
+        timer.poll_unpin(context).map(|()| None)
     }
 }

@@ -35,12 +35,13 @@ pub(crate) fn contain<T>(what: impl std::fmt::Display, code: impl FnOnce() -> T)
 }
 
 /// Runs `code`, and turns its panic into an error that names `what`.
-pub(crate) async fn contain_async<T>(
+pub(crate) fn contain_async<T>(
     what: impl std::fmt::Display,
     code: impl Future<Output = anyhow::Result<T>>,
-) -> anyhow::Result<T> {
-    let result = AssertUnwindSafe(code).catch_unwind().await;
-    result.unwrap_or_else(|panic| anyhow::bail!("{what} panicked: {}", panic_message(&*panic)))
+) -> impl Future<Output = anyhow::Result<T>> {
+    AssertUnwindSafe(code).catch_unwind().map(move |result| {
+        result.unwrap_or_else(|panic| anyhow::bail!("{what} panicked: {}", panic_message(&*panic)))
+    })
 }
 
 /// Drops `value`, whose destructor must not take down the fiber that happens to hold it last.

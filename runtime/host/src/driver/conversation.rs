@@ -59,12 +59,13 @@ impl SessionCore {
 
     /// Runs `write` at the front of the session's lane. Past the store deadline the turn fails,
     /// and the write goes on without it (rule 2).
-    async fn write_in_order<T: Send + 'static>(
+    fn write_in_order<T: Send + 'static>(
         self: &Arc<Self>,
         scope: &Scope,
         write: impl Future<Output = Result<T, Error>> + Send + 'static,
-    ) -> Result<T, Error> {
+    ) -> impl Future<Output = Result<T, Error>> {
         let (core, lane, began) = (self.clone(), self.lane.clone(), Instant::now());
+        let write = Box::pin(write);
         let write = async move {
             let _front = lane.front().await;
             write.await
@@ -73,7 +74,7 @@ impl SessionCore {
             let written = core.env.wait_or_hand_off(core.env.store_wait(), write).await;
             Ok(written.unwrap_or_else(|| Err(core.write_is_overdue(began))))
         });
-        waited.await?
+        async { waited.await? }
     }
 
     fn write_is_overdue(self: Arc<Self>, began: Instant) -> Error {

@@ -13,6 +13,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
 use scopetree::Scope;
+use tokio::sync::Notify;
 use tokio_util::task::TaskTracker;
 
 pub use self::delivery::Receipt;
@@ -41,6 +42,7 @@ pub(crate) struct SessionCore {
     pub(crate) lane: Lane,
     /// The length of the stored conversation. It changes only at the front of the lane.
     pub(crate) length: AtomicU64,
+    pub(crate) wakes_edited: Notify,
     /// The refused jobs whose records are still being taken back.
     pub(crate) refused_jobs: TaskTracker,
 }

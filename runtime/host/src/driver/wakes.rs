@@ -28,6 +28,7 @@ impl SessionCore {
                 core.env.commit_or_refuse(front.clone(), writes, difference(&new, &old)).await?;
             }
             core.state.update(|state| state.wakes_stored(new));
+            core.wakes_edited.notify_one();
             Ok(result)
         };
         // A refusal that nobody waits for is no failure of the session.
@@ -37,6 +38,10 @@ impl SessionCore {
     /// Marks each wake as due when its time comes.
     pub(crate) async fn run_wake_timer(&self) -> anyhow::Result<()> {
         loop {
+            // Most sessions have none, and this need not look at each change of their state.
+            while self.state.read(State::wakes).is_empty() {
+                self.wakes_edited.notified().await;
+            }
             let due_ms = self.state.find(State::next_wake_ms).await;
             tokio::select! {
                 biased;

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use futures::FutureExt;
 use futures::future::BoxFuture;
-use scopetree::{Schedule, Scope};
+use scopetree::{Cause, Schedule, Scope};
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 
@@ -35,23 +35,24 @@ impl Env {
     }
 
     /// One call, which is not repeated.
-    pub(crate) async fn call_store<T>(
+    pub(crate) fn call_store<T>(
         &self,
         limit: Duration,
         call: impl Future<Output = anyhow::Result<T>>,
-    ) -> Result<T, Error> {
-        let answer = within(limit, contain_async("it", call)).await;
-        let answer = answer.unwrap_or_else(|| anyhow::bail!("it did not answer within {limit:?}"));
-        let error = match answer {
-            Ok(value) => return Ok(value),
-            Err(error) => error,
-        };
+    ) -> impl Future<Output = Result<T, Error>> {
+        within(limit, contain_async("it", call)).map(move |answer| {
+            let silence = || anyhow::bail!("it did not answer within {limit:?}");
+            answer.unwrap_or_else(silence).map_err(|error| self.note_failure(error))
+        })
+    }
+
+    fn note_failure(&self, error: anyhow::Error) -> Error {
         let (message, error) = (describe(&error), Error::store(error));
         let earlier = self.last_store_error.lock().replace((Instant::now(), error.clone()));
         if earlier.is_none_or(|(at, _)| at.elapsed() > self.store_wait()) {
             tracing::warn!("the store failed: {message}");
         }
-        Err(error)
+        error
     }
 
     /// For a read: gives up at the store deadline.
@@ -77,11 +78,11 @@ impl Env {
 
     /// Waits for `work` for at most `limit`. After that, or if this future is dropped, the work
     /// goes on under the host's services: a deadline ends the wait, not the write.
-    pub(crate) async fn wait_or_hand_off<T: Send + 'static>(
+    pub(crate) fn wait_or_hand_off<T: Send + 'static>(
         &self,
         limit: Duration,
         work: impl Future<Output = T> + Send + 'static,
-    ) -> Option<T> {
+    ) -> impl Future<Output = Option<T>> {
         struct Unfinished<'a, T: Send + 'static>(&'a Scope, Option<BoxFuture<'static, T>>);
         impl<T: Send + 'static> Drop for Unfinished<'_, T> {
             fn drop(&mut self) {
@@ -90,10 +91,13 @@ impl Env {
                 }
             }
         }
-        let mut unfinished = Unfinished(&self.writers, None);
-        let done = within(limit, unfinished.1.insert(work.boxed())).await?;
-        unfinished.1 = None;
-        Some(done)
+        let work = work.boxed();
+        async move {
+            let mut unfinished = Unfinished(&self.writers, None);
+            let done = within(limit, unfinished.1.insert(work)).await?;
+            unfinished.1 = None;
+            Some(done)
+        }
     }
 
     /// Waits for a place at the front of `lane`, until the store deadline.
@@ -161,29 +165,47 @@ impl Env {
     where
         F: Future<Output = anyhow::Result<T>>,
     {
-        let doublings = AtomicU32::new(0);
-        let attempt = || async {
-            let factor = DEADLINES_FOR_A_CALL << doublings.load(Ordering::Relaxed).min(3);
-            let (limit, began) = (self.store_wait().saturating_mul(factor), Instant::now());
+        // Nearly every call succeeds at once, and needs no scope.
+        let (began, limit) = (Instant::now(), self.limit_of_a_call(0));
+        match self.call_store(limit, async { call().await }).await {
+            Err(first) if began.elapsed() < patience => {
+                let left = patience.saturating_sub(began.elapsed());
+                let doublings = u32::from(began.elapsed() >= limit);
+                let again = Box::pin(self.call_again(left, doublings, &call)).await;
+                again.map_err(|cause| cause.find().cloned().unwrap_or(first))
+            }
+            answer => answer,
+        }
+    }
+
+    async fn call_again<T, F>(
+        &self,
+        patience: Duration,
+        doublings: u32,
+        call: &(impl Fn() -> F + Sync),
+    ) -> Result<T, Cause>
+    where
+        F: Future<Output = anyhow::Result<T>>,
+    {
+        let doublings = &AtomicU32::new(doublings);
+        let attempt = move |_| async move {
+            let (limit, began) =
+                (self.limit_of_a_call(doublings.load(Ordering::Relaxed)), Instant::now());
             let answer = self.call_store(limit, async { call().await }).await;
             if answer.is_err() && began.elapsed() >= limit {
                 doublings.fetch_add(1, Ordering::Relaxed);
             }
-            answer
-        };
-        // Nearly every call succeeds at once, and needs no scope.
-        let began = Instant::now();
-        let first = match attempt().await {
-            Err(error) if began.elapsed() < patience => error,
-            answer => return answer,
+            Ok(answer?)
         };
         let services = self.services.clone();
         let backoff = Schedule::exponential(Duration::from_millis(10))
             .max_delay(Duration::from_secs(1))
-            .within(patience.saturating_sub(began.elapsed()))
+            .within(patience)
             .while_error(move |_| !services.is_closing());
-        let attempt = &attempt;
-        let again = self.writers.retry(backoff, move |_| attempt().map(|answer| Ok(answer?)));
-        Box::pin(again).await.map_err(|cause| cause.find().cloned().unwrap_or(first))
+        self.writers.retry(backoff, attempt).await
+    }
+
+    fn limit_of_a_call(&self, doublings: u32) -> Duration {
+        self.store_wait().saturating_mul(DEADLINES_FOR_A_CALL << doublings.min(3))
     }
 }

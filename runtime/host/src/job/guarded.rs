@@ -18,8 +18,12 @@ pub(crate) struct GuardedWork {
 
 impl GuardedWork {
     pub(crate) fn new<W: Work>(job: &JobId, work: W) -> Arc<Self> {
-        let is_future = TypeId::of::<W>() == TypeId::of::<FutureWork>();
+        let is_future = Self::wraps_future::<W>();
         Arc::new(Self { job: job.clone(), work: Some(Arc::new(work)), is_future })
+    }
+
+    pub(crate) fn wraps_future<W: Work>() -> bool {
+        TypeId::of::<W>() == TypeId::of::<FutureWork>()
     }
 
     pub(crate) fn shared(job: &JobId, work: Arc<dyn Work>) -> Arc<Self> {

@@ -135,6 +135,7 @@ impl Session {
             jobs_scope: scope.child_with("jobs", ScopeOptions::new().parallel()),
             work_scope: scope.child("work"),
             length: AtomicU64::new(0),
+            wakes_edited: Default::default(),
             refused_jobs: Default::default(),
         });
         let session = Self(Arc::new(Inner {

@@ -107,6 +107,11 @@ impl Session {
 
     /// The session's one value of type `T`, made on first use. It outlasts rebuilds, and is not stored.
     pub fn extension<T: Default + Send + Sync + 'static>(&self) -> Arc<T> {
+        let known = self.0.extensions.lock().get(&TypeId::of::<T>()).cloned();
+        if let Some(Ok(value)) = known.map(Arc::downcast) {
+            return value;
+        }
+        // Made outside the lock, since it may ask for another extension.
         let fresh: Arc<T> = Arc::default();
         let value = self
             .0

@@ -26,7 +26,11 @@ impl Observer {
             let launch = async move |_| Ok(GuardedWork::new(&id, launch().await?));
             let stored = this.store().await;
             let launched = match &stored {
-                Ok(()) => this.start(launch).await,
+                // Its launch only forks, and so needs no watching.
+                Ok(()) if GuardedWork::wraps_future::<W>() => launch(scope.clone())
+                    .await
+                    .map_err(|error| Error::new(ErrorCode::Failed, error)),
+                Ok(()) => Box::pin(this.start(launch)).await,
                 Err(refusal) => Err(refusal.clone()),
             };
             let error = match launched {
@@ -42,12 +46,12 @@ impl Observer {
             let timed_out = conclusion.ending.state == JobState::TimedOut;
             if timed_out || started.is_closed() {
                 let _ = started.send(Ok(()));
-                return this.conclude(&scope, conclusion, true).await;
+                return Box::pin(this.conclude(&scope, conclusion, true)).await;
             }
             // A caller who gets the error needs no notice.
             this.job.mark_not_launched(conclusion.ending);
             if stored.is_ok() {
-                this.forget().await;
+                Box::pin(this.forget()).await;
             }
             drop(this);
             let _ = started.send(Err(error));

@@ -18,8 +18,13 @@ impl Model for RandomModel {
         if life.has_crashed() {
             return std::future::pending().await;
         }
-        let root = life.ledger().root_of(session);
-        *life.ledger().model_calls.entry(root).or_default() += 1;
+        let top = request.session().core().top();
+        if top.state.read(|state| state.queue().is_some())
+            && let Some([.., calls]) =
+                life.ledger().model_calls.get_mut(&top.id).map(|it| &mut it[..])
+        {
+            *calls += 1;
+        }
         checks::conversation(life, request.messages());
         life.misbehave_for_a_while("the model").await?;
         if request.messages()[0].text().is_some_and(|text| text.starts_with("<summary-request>")) {

@@ -52,8 +52,8 @@ pub(super) struct Ledger {
     pub(super) parents: BTreeMap<SessionId, Option<SessionId>>,
     pub(super) owners: BTreeMap<SessionId, HostId>,
     pub(super) processes: BTreeMap<JobId, Process>,
-    /// Per top-level session, the model calls of its whole tree.
-    pub(super) model_calls: BTreeMap<SessionId, u32>,
+    /// Per top-level session, the model calls of its whole tree during each of its queries.
+    pub(super) model_calls: BTreeMap<SessionId, Vec<u32>>,
     pub(super) tool_calls: u32,
     /// The prompts that `send` accepted and that are owed a turn, with their sessions.
     pub(super) prompts: Vec<(SessionId, String)>,

@@ -90,10 +90,10 @@ impl Stage {
         let mut query =
             bounded(life, "query", PROMPTLY, session.query_with("go", options)).await?.ok()?;
         life.note(format_args!("{id}: a query begins"));
-        let model_calls = || life.ledger().model_calls.get(id).copied().unwrap_or_default();
+        life.ledger().model_calls.entry(id.clone()).or_default().push(0);
+        let number = life.ledger().model_calls[id].len() - 1;
         // A call that was allowed before the query may reach the model only now.
         let in_flight = self.location.sessions().iter().filter(|it| it.is_in_turn()).count();
-        let calls_before = model_calls() + in_flight as u32;
         let outage = life.ledger().outage.filter(|it| it.until > Instant::now() + PROMPTLY);
         let cannot_be_stored = outage.is_some() && in_flight == 0;
 
@@ -130,7 +130,7 @@ impl Stage {
         if cannot_be_stored && same_outage && began.elapsed() > PROMPTLY {
             life.violate(format_args!("rule 2: the query of {id} waited out a failing store"));
         }
-        let calls = model_calls().saturating_sub(calls_before);
+        let calls = life.ledger().model_calls[id][number].saturating_sub(in_flight as u32);
         if let Some(limit) = self.max_turns.filter(|limit| calls > *limit) {
             life.violate(format_args!("rule 4: {calls} model calls under a limit of {limit}"));
         }
