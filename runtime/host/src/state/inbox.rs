@@ -101,7 +101,7 @@ impl Inbox {
         self.notices.iter_mut().for_each(|notice| notice.starts_turn = false);
     }
 
-    /// Lets the notices from before a resume start a turn.
+    /// Lets the deferred notices start a turn.
     pub(super) fn hasten_notices(&mut self) {
         self.notices.iter_mut().for_each(|notice| notice.starts_turn = true);
     }

@@ -105,7 +105,12 @@ impl State {
             self.inbox.count_delivery();
         }
         match &mut self.query {
-            Some(query) => query.prompt_taken |= had_query_prompt && !self.inbox.has_query_prompt(),
+            Some(query) if had_query_prompt && !self.inbox.has_query_prompt() => {
+                query.prompt_taken = true;
+                // A notice that is being held back belongs before the answer too (invariant 7).
+                self.inbox.hasten_notices();
+            }
+            Some(_) => {}
             // Within a query, nothing starts a new count (rule 4).
             None if !prompts.is_empty() || !wakes.is_empty() => self.turn.model_calls = 0,
             None => {}

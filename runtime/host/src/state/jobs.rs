@@ -101,6 +101,9 @@ impl State {
         self.jobs.lingering.retain(|other| other.id() != job.id());
         if let Some(index) = self.jobs.live.iter().position(|live| live.id() == job.id()) {
             self.jobs.live.remove(index);
+            if self.closing && job.outlives_session() && !job.state().has_ended() {
+                self.jobs.unfollowed.push(job.record());
+            }
             self.tasks_changed();
         }
     }

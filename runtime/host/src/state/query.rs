@@ -231,6 +231,7 @@ impl State {
         let fate = Fate { held_query: true, tasks_stop: !query.spares_tasks, closes: self.closing };
         let mut aftermath = Aftermath::default();
         self.survey(fate, &mut aftermath);
+        aftermath.drop_repeats();
         if let Some(query) = &mut self.query {
             query.aftermath = Some(aftermath);
         }

@@ -1,6 +1,7 @@
 //! What a query's end stops or leaves behind, in the whole tree of subagents (rule 1).
 
-use std::sync::{Arc, Weak};
+use std::collections::HashSet;
+use std::sync::Arc;
 
 use super::State;
 use crate::base::{JobId, Monitor};
@@ -9,7 +10,8 @@ use crate::job::Job;
 
 pub(super) struct Subagent {
     job: Job,
-    state: Weak<Monitor<State>>,
+    /// Kept past its close, until what it has left running is this session's.
+    state: Arc<Monitor<State>>,
 }
 
 /// The lists of an outcome, as they were when the query's end was decided.
@@ -19,6 +21,16 @@ pub(super) struct Aftermath {
     pub(super) stopped: Vec<JobId>,
     pub(super) left_running: Vec<JobId>,
     pub(super) unapproved: Vec<ToolUse>,
+}
+
+impl Aftermath {
+    /// A job that is passing from a subagent to its parent is known to both.
+    pub(super) fn drop_repeats(&mut self) {
+        for jobs in [&mut self.abandoned, &mut self.left_running] {
+            let mut seen = HashSet::new();
+            jobs.retain(|job| seen.insert(job.clone()));
+        }
+    }
 }
 
 /// What a query's end does to one session of its tree.
@@ -32,11 +44,11 @@ pub(super) struct Fate {
 
 impl State {
     pub(crate) fn add_subagent(&mut self, job: &Job, state: &Arc<Monitor<State>>) {
-        self.subagents.push(Subagent { job: job.clone(), state: Arc::downgrade(state) });
+        self.subagents.push(Subagent { job: job.clone(), state: state.clone() });
     }
 
     pub(crate) fn subagent_state(&self, job: &Job) -> Option<Arc<Monitor<State>>> {
-        self.subagents.iter().find(|subagent| subagent.job.id() == job.id())?.state.upgrade()
+        Some(self.subagents.iter().find(|subagent| subagent.job.id() == job.id())?.state.clone())
     }
 
     pub(super) fn remove_subagent(&mut self, job: &Job) {
@@ -64,10 +76,8 @@ impl State {
         for Subagent { job, state } in &self.subagents {
             let closes = fate.closes || fate.tasks_stop && job.is_task();
             let held_query = fate.held_query && job.is_task();
-            if let Some(state) = state.upgrade() {
-                let fate = Fate { held_query, tasks_stop: closes, closes };
-                state.read(|state| state.survey(fate, aftermath));
-            }
+            let fate = Fate { held_query, tasks_stop: closes, closes };
+            state.read(|state| state.survey(fate, aftermath));
         }
     }
 }
