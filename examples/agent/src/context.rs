@@ -45,6 +45,8 @@ impl Context {
         let builder = Host::builder().store(self.open_store(settings).await?);
         let builder = agents.into_iter().fold(builder, |builder, agent| builder.agent(agent));
         let builder = builder.retention(settings.retention()).parent(&self.scope);
+        #[cfg(feature = "otel")]
+        let builder = builder.trace_content(crate::otel::wants_content());
         Ok(builder.state_dir(self.state_dir()?).build().await?)
     }
 

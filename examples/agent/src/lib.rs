@@ -16,6 +16,8 @@ mod context;
 mod exit;
 mod listing;
 mod log;
+#[cfg(feature = "otel")]
+mod otel;
 mod script;
 mod signals;
 mod text;
@@ -66,7 +68,12 @@ impl Program {
         log::install();
         let exit = match tokio::runtime::Runtime::new() {
             Ok(runtime) => {
-                let exit = runtime.block_on(run(cli, self.catalogue));
+                let run = run(cli, self.catalogue);
+                #[cfg(feature = "otel")]
+                let run = otel::under_caller(run);
+                let exit = runtime.block_on(run);
+                #[cfg(feature = "otel")]
+                otel::flush();
                 // A read of stdin or a write to a stalled stdout cannot be interrupted.
                 runtime.shutdown_background();
                 exit

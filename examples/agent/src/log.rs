@@ -17,8 +17,9 @@ use tracing_subscriber::util::SubscriberInitExt;
 use crate::console;
 use crate::text::printable;
 
-/// Libraries that log their failures also return them, so only ours speak by default.
-const DEFAULT_FILTER: &str = "scopetree=warn";
+/// Libraries that log their failures also return them, so only ours speak by default, and the
+/// exporter of traces, which has no caller.
+const DEFAULT_FILTER: &str = "scopetree=warn,opentelemetry_sdk=warn";
 const QUEUED_LINES: usize = 1024;
 const FLUSH_DEADLINE: Duration = Duration::from_secs(2);
 
@@ -40,7 +41,13 @@ pub(crate) fn install() {
         extra => format!("scopetree_agent::exit=error,{extra}"),
     };
     let lines = Lines.with_filter(EnvFilter::new(filter));
-    let _ = tracing_subscriber::registry().with(lines).try_init();
+    let subscriber = tracing_subscriber::registry().with(lines);
+    #[cfg(feature = "otel")]
+    let subscriber = subscriber.with(crate::otel::layer().unwrap_or_else(|error| {
+        write(Level::WARN, &format!("traces are not exported: {error:#}"));
+        None
+    }));
+    let _ = subscriber.try_init();
 }
 
 /// Waits briefly until what has been logged is written.

@@ -100,6 +100,10 @@ impl Model for Llm {
         }
     }
 
+    fn qualified_name(&self) -> Option<&str> {
+        Some(&self.0.model)
+    }
+
     fn context_size(&self) -> Option<u64> {
         self.0.context
     }

@@ -12,3 +12,4 @@ mod setup;
 mod streams;
 mod support;
 mod tools;
+mod traces;

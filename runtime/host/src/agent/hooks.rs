@@ -1,5 +1,6 @@
 //! Sending a request as the plugins' `before_model` hooks have changed it.
 
+use super::chat::chat;
 use super::turn::Turn;
 use crate::{ModelCall, ModelReply, ModelRequest};
 
@@ -16,13 +17,13 @@ impl Turn<'_> {
             call
         };
         let Some(call) = self.link.before_model(request.scope(), unchanged).await? else {
-            return self.agent.model.respond(request).await;
+            return chat(self.link, &*self.agent.model, request).await;
         };
         let model = match &call.model {
             Some(name) => self.link.session().location().model(name).await?,
             None => self.agent.model.clone(),
         };
         let request = request.clone().with_system(call.system).with_messages(call.messages);
-        model.respond(&request.with_tools(call.tools)).await
+        chat(self.link, &*model, &request.with_tools(call.tools)).await
     }
 }

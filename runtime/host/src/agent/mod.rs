@@ -1,5 +1,6 @@
 //! Floor 9: the agent loop. It uses only the public API, and a test compiles it outside the crate.
 
+mod chat;
 mod checkpoint;
 mod compaction;
 mod error;
@@ -16,6 +17,7 @@ mod typed;
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use tracing::Instrument;
 
 pub use self::error::{ModelError, ModelErrorKind};
 use self::history::History;
@@ -94,6 +96,7 @@ impl Backend for Agent {
                     }
                     Ok(turn?)
                 })
+                .instrument(link.span())
                 .await;
             link.turn_ended(turn.clone().unwrap_or_else(|cause| Terminal::error(cause.summary())))
                 .await;

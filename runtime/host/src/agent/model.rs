@@ -16,6 +16,11 @@ pub trait Model: Send + Sync + 'static {
     /// [`ModelError`](crate::ModelError).
     async fn respond(&self, request: &ModelRequest<'_>) -> anyhow::Result<ModelReply>;
 
+    /// What traces call it: `PROVIDER::NAME`, or a name alone.
+    fn qualified_name(&self) -> Option<&str> {
+        None
+    }
+
     /// How many tokens its context holds, if that is known. The agent compacts before it is full.
     fn context_size(&self) -> Option<u64> {
         None
@@ -38,6 +43,10 @@ pub trait Model: Send + Sync + 'static {
 impl<M: Model + ?Sized> Model for Arc<M> {
     async fn respond(&self, request: &ModelRequest<'_>) -> anyhow::Result<ModelReply> {
         M::respond(self, request).await
+    }
+
+    fn qualified_name(&self) -> Option<&str> {
+        M::qualified_name(self)
     }
 
     fn context_size(&self) -> Option<u64> {

@@ -111,9 +111,7 @@ impl Turn<'_> {
             let request = ModelRequest::new(self.link.session(), &scope)
                 .with_system(SYSTEM)
                 .with_messages(vec![message]);
-            let reply = self.respond(&request, true).await?;
-            self.link.add_usage(reply.usage);
-            Ok(reply.text)
+            Ok(self.respond(&request, true).await?.text)
         };
         self.scope.scoped("summary", ask).await.map_err(Stop::Model)
     }

@@ -164,7 +164,6 @@ impl Turn<'_> {
             .with_messages(self.history.view())
             .with_tools(&preamble.tools);
         let mut reply = self.respond(&request, false).await?;
-        self.link.add_usage(reply.usage);
         if !request.has_streamed() {
             request.stream_text(&reply.text).await;
         }

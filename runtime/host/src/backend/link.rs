@@ -3,6 +3,7 @@ use std::time::Duration;
 
 use scopetree::Scope;
 use serde_json::Value;
+use tracing::Span;
 
 use crate::base::{Error, dispose};
 use crate::data::{
@@ -159,6 +160,12 @@ impl Link {
     /// A turn has begun, so the held answer is stale.
     pub fn turn_started(&self) {
         self.session.state().update(State::turn_started);
+        self.session.core().trace.turn_began(self.session.agent());
+    }
+
+    /// The span of the running query, or else of the running turn: the parent for a backend's spans.
+    pub fn span(&self) -> Span {
+        self.session.core().trace.current().unwrap_or_else(Span::none)
     }
 
     /// Whether input waits or a task is live, so that another turn is likely to follow this one.
@@ -188,6 +195,7 @@ impl Link {
     pub async fn turn_ended(&self, mut terminal: Terminal) {
         terminal.value = self.answer_format().and_then(|format| format.parse(&terminal.text));
         self.session.core().wait_for_capacity().await;
+        self.session.core().trace.turn_ended(Some(&terminal));
         self.session.end_turn(&self.scope, terminal).await;
         self.session.core().save_soon();
     }

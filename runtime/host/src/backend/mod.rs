@@ -144,6 +144,7 @@ pub(crate) async fn drive(
         let store_failed = error.as_ref().is_some_and(|error| error.code() == ErrorCode::Store);
         let control = session.state().update(|state| state.disconnect(error, stopped_by_host));
         dispose("a backend's control", control);
+        session.core().trace.turn_ended(None);
         session.core().save_soon();
         if store_failed {
             // Its input still calls for a turn, which must not be tried without a pause.

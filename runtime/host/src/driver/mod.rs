@@ -7,6 +7,7 @@ mod events;
 mod observer;
 mod query;
 mod saving;
+pub(crate) mod trace;
 mod wakes;
 
 use std::sync::Arc;
@@ -21,6 +22,7 @@ pub(crate) use self::delivery::Watch;
 pub use self::events::Events;
 pub(crate) use self::observer::{Heir, Observer};
 pub use self::query::Query;
+use self::trace::Trace;
 use crate::base::{Error, Monitor, SessionId};
 use crate::data::{Event, Usage};
 use crate::env::{Env, Lane};
@@ -42,6 +44,7 @@ pub(crate) struct SessionCore {
     pub(crate) lane: Lane,
     /// The length of the stored conversation. It changes only at the front of the lane.
     pub(crate) length: AtomicU64,
+    pub(crate) trace: Trace,
     pub(crate) wakes_edited: Notify,
     /// The refused jobs whose records are still being taken back.
     pub(crate) refused_jobs: TaskTracker,

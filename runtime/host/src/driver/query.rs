@@ -5,8 +5,10 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use futures::stream::{BoxStream, Stream, StreamExt};
+use tracing::Span;
 
 use super::SessionCore;
+use super::trace::refused;
 use crate::base::{Error, expiry, within};
 use crate::data::{Event, Outcome, QueryOptions};
 use crate::job::Stop;
@@ -30,10 +32,18 @@ impl Query {
         core: &Arc<SessionCore>,
         prompt: String,
         options: QueryOptions,
+        span: Span,
     ) -> Result<Self, Error> {
-        let queue = core.state.update_when(|state| state.begin_query(&prompt, &options)).await?;
+        core.trace.record_prompt(&span, &prompt);
+        // In the same step, so that the query's first turn finds its span.
+        let begin = |state: &mut State| {
+            Some(state.begin_query(&prompt, &options)?.inspect(|_| core.trace.query_began(&span)))
+        };
+        let queue =
+            core.state.update_when(begin).await.inspect_err(|error| refused(&span, error))?;
         let query = Self::new(core.clone(), queue.clone());
-        let driver = Driver { core: core.clone(), queue };
+        let driver = Driver { core: core.clone(), queue, span: span.clone() };
+        let _entered = span.enter();
         core.work_scope.fork("query", async move |_| {
             drive(&driver.core, &driver.queue).await;
             if options.closes_session {
@@ -111,6 +121,7 @@ impl std::fmt::Debug for Query {
 struct Driver {
     core: Arc<SessionCore>,
     queue: SharedQueue,
+    span: Span,
 }
 
 impl Drop for Driver {
@@ -119,6 +130,7 @@ impl Drop for Driver {
             state.cancel_query(&self.queue);
             state.query_stopped(&self.queue);
         });
+        self.core.trace.query_ended(&self.span, self.queue.update(Queue::take_outcome).as_deref());
     }
 }
 

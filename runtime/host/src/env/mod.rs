@@ -33,6 +33,7 @@ pub(crate) struct Env {
     pub(crate) blocking: Blocking,
     pub(crate) limits: Limits,
     pub(crate) deadlines: Deadlines,
+    pub(crate) traces_content: bool,
     /// Opened first and closed last.
     pub(crate) services: Scope,
     pub(crate) observers: Scope,

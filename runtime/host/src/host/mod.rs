@@ -70,6 +70,7 @@ impl Host {
             limits: Limits::new(),
             deadlines: Deadlines::new(),
             retention: Retention::new(),
+            traces_content: false,
             agents: Vec::new(),
         }
     }
@@ -159,6 +160,7 @@ pub struct HostBuilder {
     limits: Limits,
     deadlines: Deadlines,
     retention: Retention,
+    traces_content: bool,
     agents: Vec<AgentSpec>,
 }
 
@@ -200,6 +202,13 @@ impl HostBuilder {
         self
     }
 
+    /// Puts prompts, answers, and tools' arguments and results into the `tracing` spans of the
+    /// target `scopetree_host::trace`. By default those have only names, ids and counts.
+    pub fn trace_content(mut self, is_wanted: bool) -> Self {
+        self.traces_content = is_wanted;
+        self
+    }
+
     /// Adds a named agent, for the sessions and subagents of every location.
     pub fn agent(mut self, agent: AgentSpec) -> Self {
         self.agents.push(agent);
@@ -217,6 +226,7 @@ impl HostBuilder {
             limits,
             deadlines,
             retention,
+            traces_content,
             agents,
         } = self;
         let roster = Roster::new(agents)?;
@@ -243,6 +253,7 @@ impl HostBuilder {
             clock,
             blocking,
             limits,
+            traces_content,
             deadlines,
             observers: services.child("observers"),
             writers: services.child_with("writers", ScopeOptions::new().parallel()),

@@ -61,6 +61,10 @@ impl Model for ByName {
         anyhow::bail!(cut_off)
     }
 
+    fn qualified_name(&self) -> Option<&str> {
+        Some(&self.name)
+    }
+
     fn context_size(&self) -> Option<u64> {
         self.context_size
     }

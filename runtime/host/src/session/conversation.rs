@@ -6,6 +6,7 @@ use serde::de::DeserializeOwned;
 use super::Session;
 use crate::base::{Error, ErrorCode, JobId};
 use crate::data::{AnswerFormat, HoldInfo, Message, QueryOptions};
+use crate::driver::trace::Parent;
 use crate::driver::{Events, Query};
 use crate::state::{Cursor, State};
 
@@ -32,7 +33,13 @@ impl Session {
         }
         let prompt = self.on_input(self.work_scope(), prompt.into()).await?;
         super::recovery::follow_the_unfollowed(self).await;
-        Query::begin(self.core(), prompt, options).await
+        let span = self.core().trace.agent_span(self.agent(), Parent::Caller);
+        Query::begin(self.core(), prompt, options, span).await
+    }
+
+    /// Whether spans may [hold what is said](crate::HostBuilder::trace_content).
+    pub fn traces_content(&self) -> bool {
+        self.core().trace.has_content()
     }
 
     /// Asks a [`query`](Self::query) whose answer is a `T`. Anything but a final answer is an error.

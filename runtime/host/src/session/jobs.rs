@@ -101,9 +101,15 @@ impl Session {
         job.store_running(self.env(), self.env().store_wait()).await;
     }
 
-    pub(super) fn observer(&self, job: &Job, stop_with: Option<&Scope>) -> Observer {
+    pub(super) fn observer(
+        &self,
+        job: &Job,
+        stop_with: Option<&Scope>,
+        call: Option<&ToolCall>,
+    ) -> Observer {
         let heir = job.is_subagent().then(|| Box::new(self.clone()) as Box<dyn Heir>);
-        Observer::new(self.core(), job, stop_with, heir)
+        let starter = call.and_then(ToolCall::span).or_else(|| self.core().trace.current());
+        Observer::new(self.core(), job, stop_with, heir, starter.as_ref())
     }
 
     pub(crate) async fn launch_future<F, Fut>(
@@ -151,7 +157,7 @@ impl Session {
         if let Some(call) = call {
             call.watch(&job, false, spec.foreground);
         }
-        let observer = self.observer(&job, spec.stop_with.as_ref());
+        let observer = self.observer(&job, spec.stop_with.as_ref(), call);
         let context = JobContext::new(self, &observer);
         observer.launch(|| launch(context)).await?;
         Ok(job)

@@ -19,6 +19,7 @@ use super::{Inner, Role, Session, SessionOptions, recovery};
 use crate::base::{Error, ErrorCode, Monitor, SessionId, dispose, shorten};
 use crate::data::Message;
 use crate::driver::SessionCore;
+use crate::driver::trace::{Trace, outside_any_span};
 use crate::job::Stop;
 use crate::location::Location;
 use crate::state::{Setup, State, ToStop};
@@ -88,7 +89,7 @@ impl Session {
         if !matches!(origin, Origin::Inspected(_)) {
             location.gate().session_opened(&session).await;
         }
-        session.start_fibers();
+        outside_any_span(|| session.start_fibers());
         unfinished.0 = None;
         Ok(session)
     }
@@ -128,6 +129,7 @@ impl Session {
         let core = Arc::new(SessionCore {
             parent: runs_under.map(|parent| parent.core().clone()),
             lane: env.lanes.of(&id),
+            trace: Trace::new(id.clone(), env.traces_content),
             id,
             env: env.clone(),
             state: Arc::new(Monitor::new(state)),

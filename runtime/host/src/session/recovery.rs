@@ -97,7 +97,7 @@ async fn recover_job(session: &Session, mut record: JobRecord) -> Result<(), Err
     if !session.state().update(|state| state.follow_job(&job))? {
         return Ok(());
     }
-    let observer = session.observer(&job, None);
+    let observer = session.observer(&job, None, None);
     let found = match runner.filter(|_| record.recoverable) {
         Some(runner) => {
             let recover =

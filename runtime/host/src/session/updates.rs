@@ -2,8 +2,11 @@
 
 use std::time::Duration;
 
+use scopetree::Scope;
+
 use super::Session;
 use crate::data::{JobUpdate, UpdateReason};
+use crate::driver::trace::outside_any_span;
 use crate::driver::{Receipt, Watch};
 use crate::job::Job;
 use crate::state::State;
@@ -28,7 +31,7 @@ impl Session {
     /// end, it is dropped.
     pub fn follow_job(&self, job: &Job, follower: impl Future<Output = ()> + Send + 'static) {
         let watch = Watch::new(self.core(), job, false);
-        self.work_scope().fork(format!("follows {}", job.id()), async move |scope| {
+        let follow = async move |scope: Scope| {
             let overdue = async {
                 watch.job.ended().await;
                 tokio::time::sleep(LAST_LOOK).await;
@@ -47,7 +50,8 @@ impl Session {
             }
             drop(watch);
             Ok(())
-        });
+        };
+        outside_any_span(|| drop(self.work_scope().fork(format!("follows {}", job.id()), follow)));
     }
 
     /// Takes up to 16 waiting updates, for an agent that lives elsewhere.

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use crate::base::Monitor;
-use crate::data::Event;
+use crate::data::{Event, Outcome};
 
 const QUEUE_BYTES: usize = 1 << 20;
 
@@ -20,6 +20,8 @@ pub(crate) struct Queue {
     abandoned: bool,
     /// The result is in, so senders need not wait.
     finished: bool,
+    /// A copy for the query's span, since the consumer may take the event first.
+    outcome: Option<Box<Outcome>>,
 }
 
 impl Queue {
@@ -31,12 +33,17 @@ impl Queue {
         self.events.pop_front().inspect(|event| self.bytes -= event.weight())
     }
 
+    pub(crate) fn take_outcome(&mut self) -> Option<Box<Outcome>> {
+        self.outcome.take()
+    }
+
     pub(crate) fn abandon(&mut self) {
         self.abandoned = true;
     }
 
     pub(super) fn push(&mut self, event: Event) {
-        if matches!(event, Event::Result(_)) {
+        if let Event::Result(outcome) = &event {
+            self.outcome = Some(outcome.clone());
             self.finished = true;
         }
         if !self.abandoned {

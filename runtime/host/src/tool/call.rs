@@ -3,6 +3,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use scopetree::Scope;
 use serde_json::Value;
+use tracing::Span;
 
 use crate::base::{Error, ErrorCode};
 use crate::data::{JobStatus, ToolResult, ToolUse, UpdateReason};
@@ -33,6 +34,7 @@ struct Open {
     lease: Option<Lease>,
     watches: Vec<Watch>,
     foreground: Vec<Job>,
+    span: Option<Span>,
 }
 
 impl ToolCall {
@@ -142,6 +144,14 @@ impl ToolCall {
             None => open.watches.push(Watch::new(self.session().core(), job, carries)),
         }
         open.foreground.extend(foreground.then(|| job.clone()));
+    }
+
+    pub(crate) fn span(&self) -> Option<Span> {
+        self.0.open.lock().as_ref()?.span.clone()
+    }
+
+    pub(super) fn set_span(&self, span: &Span) {
+        self.0.open.lock().iter_mut().for_each(|open| open.span = Some(span.clone()));
     }
 
     pub(super) fn nesting(&self) -> usize {

@@ -5,12 +5,14 @@ use futures::FutureExt;
 use futures::future::BoxFuture;
 use parking_lot::Mutex;
 use scopetree::Scope;
+use tracing::{Instrument, Span};
 
 use super::reply::Step;
 use super::{ToolCall, hooks};
 use crate::base::{Error, ErrorCode, describe, shorten, within};
 use crate::data::{ApprovalRequest, Checked, Decision, ToolResult, ToolUse, weight_of};
 use crate::driver::Receipt;
+use crate::driver::trace::Parent;
 use crate::plugin::{Lease, ROUNDS};
 use crate::session::Session;
 
@@ -39,8 +41,11 @@ pub(crate) fn run_until<'a>(
     caller: Option<&'a ToolCall>,
     give_up: impl Future<Output = ()> + Send + 'a,
 ) -> BoxFuture<'a, Answered> {
+    let span = span_of(session, &request, caller);
+    let within_span = span.clone();
     async move {
         let in_flight = CallInFlight::open(session, parent, request, caller, false);
+        in_flight.call.set_span(&span);
         let scope = in_flight.call.scope();
         // A refusal is the call's result, and no failure for whoever closes the scope.
         let answer = async |_| {
@@ -65,12 +70,22 @@ pub(crate) fn run_until<'a>(
             has_failed |= mapped.is_err();
             result = in_flight.bounded(mapped.unwrap_or_else(ToolResult::from));
         }
+        session.core().trace.tool_ended(&span, &result);
         in_flight.seen.lock().1 = Some(result.clone());
         let hung_cleanup = in_flight.close().await.err();
         let receipt = in_flight.call.finish(has_failed);
         Answered { result, receipt, hung_cleanup }
     }
+    .instrument(within_span)
     .boxed()
+}
+
+fn span_of(session: &Session, request: &ToolUse, caller: Option<&ToolCall>) -> Span {
+    let trace = &session.core().trace;
+    match caller.and_then(ToolCall::span).or_else(|| trace.current()) {
+        Some(parent) => trace.tool_span(request, Parent::Span(Some(&parent))),
+        None => trace.tool_span(request, Parent::Caller),
+    }
 }
 
 /// Puts a call that a backend runs itself before the hooks and the approver.
@@ -107,6 +122,7 @@ pub(crate) async fn report_foreign(
     request: ToolUse,
     result: ToolResult,
 ) {
+    session.core().trace.tool_ended(&span_of(session, &request, None), &result);
     let in_flight = CallInFlight::open(session, parent, request, None, true);
     in_flight.seen.lock().1 = Some(result);
     let _ = in_flight.close().await;

@@ -9,10 +9,11 @@ mod orphans;
 use std::sync::Arc;
 
 use scopetree::Scope;
+use tracing::Span;
 
 pub(crate) use self::orphans::Heir;
 use crate::base::Error;
-use crate::driver::SessionCore;
+use crate::driver::{SessionCore, trace};
 use crate::env::Env;
 use crate::job::{Ending, GuardedWork, Job, Stop, Verdict, Work};
 
@@ -24,6 +25,7 @@ pub(crate) struct Observer {
     /// A child of the activation that the job is to be stopped with.
     plugin_guard: Option<Scope>,
     heir: Option<Box<dyn Heir>>,
+    span: Span,
 }
 
 /// Everything that goes into a job's last record.
@@ -44,6 +46,7 @@ impl Observer {
         job: &Job,
         activation: Option<&Scope>,
         heir: Option<Box<dyn Heir>>,
+        starter: Option<&Span>,
     ) -> Self {
         let scope = core.jobs_scope.child(format!("job {}", job.id()));
         let plugin_guard = activation.map(|activation| {
@@ -58,7 +61,8 @@ impl Observer {
             });
             plugin_guard
         });
-        Self { core: core.clone(), job: job.clone(), scope, plugin_guard, heir }
+        let span = core.trace.job_span(job, starter);
+        Self { core: core.clone(), job: job.clone(), scope, plugin_guard, heir, span }
     }
 
     pub(crate) fn job(&self) -> &Job {
@@ -95,7 +99,7 @@ impl Observer {
         F: FnOnce(Self, Scope) -> Fut + Send + 'static,
         Fut: Future<Output = anyhow::Result<()>> + Send + 'static,
     {
-        let observers = self.env().observers.clone();
+        let (observers, _entered) = (self.env().observers.clone(), self.span.clone().entered());
         observers.fork(format!("observer {}", self.job.id()), move |scope| body(self, scope));
     }
 
@@ -134,6 +138,7 @@ impl Drop for Observer {
     fn drop(&mut self) {
         self.job.decide(Verdict::Natural);
         self.core.state.update(|state| state.job_gone(&self.job));
+        trace::job_ended(&self.span, self.job.state());
         drop(self.job.let_go());
         self.scope.request_close();
         if let Some(plugin_guard) = &self.plugin_guard {
