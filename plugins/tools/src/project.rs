@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{self, ErrorKind, Read};
 use std::path::Path;
 
-use scopetree_host::{Activation, Plugin, async_trait};
+use scopetree_host::{Activation, Needs, Plugin, async_trait};
 use serde::Deserialize;
 
 const GUIDE: &str = "AGENTS.md";
@@ -32,6 +32,10 @@ impl Project {
 impl Plugin for Project {
     fn id(&self) -> &str {
         "project"
+    }
+
+    fn needs(&self) -> Option<Needs> {
+        Some(Needs::nothing())
     }
 
     async fn activate(&self, plugin: Activation) -> anyhow::Result<()> {

@@ -34,9 +34,9 @@ impl Activation {
     /// Runs `hook` once for each session, subagents included: when it opens or resumes, or when the
     /// plugin starts if it is open already.
     ///
-    /// The hook sets things up, and the session's opening waits for it. Fork lasting work into the
-    /// scope, which closes with the session or the plugin, whichever ends first. A failure closes
-    /// that scope and gives the session a warning.
+    /// The hook sets things up, and the session's opening waits for it. Fork lasting work, and any
+    /// query, into the scope, which closes with the session or the plugin, whichever ends first.
+    /// A failure closes that scope and gives the session a warning.
     pub fn on_session<F, Fut>(&self, hook: F) -> Result<(), Error>
     where
         F: FnOnce(Session, Scope) -> Fut + Clone + Send + Sync + 'static,

@@ -186,6 +186,8 @@ impl List {
                 self.retired.push(std::mem::replace(&mut slot.listed, entry));
                 slot.failures = 0;
                 slot.must_start = true;
+            } else if slot.needs.is_nothing() {
+                slot.must_start = first && slot.is_due();
             } else {
                 let providers = providers_of(&slot.needs, &self.running_before(place));
                 let same =
