@@ -1,7 +1,7 @@
 //! The Model Context Protocol for scopetree, in both directions.
 //!
 //! - [`Server`] offers a session's tools to an MCP client.
-//! - [`McpPlugin`] starts someone else's MCP server, and offers its tools to sessions.
+//! - [`McpPlugin`] offers the tools and hooks of someone else's MCP server to sessions.
 //!
 //! ```no_run
 //! use scopetree_host::{Host, SessionOptions};

@@ -51,7 +51,7 @@ struct Envelope<'a> {
     method: Option<IgnoredAny>,
 }
 
-fn check(line: Vec<u8>, max_values: usize) -> Vec<u8> {
+pub(crate) fn check(line: Vec<u8>, max_values: usize) -> Vec<u8> {
     let json = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&line);
     let Err(error) = check_json(json, max_values) else {
         return line;

@@ -1,6 +1,7 @@
 // A server from the official SDK runs as a plugin. `scopetree mcp` passes its tools on.
 
 import assert from "node:assert/strict";
+import { writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { test } from "node:test";
 import { fileURLToPath } from "node:url";
@@ -63,6 +64,32 @@ test("a crash is reported with its exit and stderr, and leaves nothing", async (
   const { error } = await scopetree.call("sdk__crash", {});
   assert.match(error?.message ?? "", /"sdk" has exited \(exit status: 7\).*last words/);
   await eventually("its helper to end", () => pids.every(isGone));
+  await eventually("the restart", async () => !(await scopetree.call("sdk__about", {})).error);
+});
+
+for (const extra of ["", 'env = { ONLY_NEW = "1" }']) {
+  test(`a new tool is offered, on ${extra ? "protocol 2026-07-28" : "an older one"}`, async (t) => {
+    const { call } = await start(t, entry(extra));
+    assert.equal((await call("sdk__grow", {})).text, "done");
+    await eventually("the new tool", async () => (await call("sdk__grown", {})).text === "here");
+  });
+}
+
+test("the official filesystem server's text comes once, and its image as an image", async (t) => {
+  const path = "../node_modules/@modelcontextprotocol/server-filesystem/dist/index.js";
+  const args = JSON.stringify([fileURLToPath(new URL(path, import.meta.url)), "."]);
+  const command = JSON.stringify(process.execPath);
+  const config = `[[plugin]]\nid = "mcp"\nname = "files"\ncommand = ${command}\nargs = ${args}`;
+  const { client, dir } = await start(t, config, {}, ["--brief"]);
+  const read = async (name: string, content: string, tool: string) => {
+    writeFileSync(join(dir, name), content);
+    return (await client.callTool({ name: tool, arguments: { path: join(dir, name) } })).content;
+  };
+  const text = await read("note.txt", "once", "files__read_text_file");
+  assert.deepEqual(text, [{ type: "text", text: "once" }]);
+  const [words, image] = await read("dot.gif", "GIF89a", "files__read_media_file");
+  assert.deepEqual(image, { type: "image", data: "R0lGODlh", mimeType: "image/gif" });
+  assert.doesNotMatch(JSON.stringify(words), /R0lGODlh/);
 });
 
 test("editing its entry restarts it, and leaves nothing", async (t) => {

@@ -13,7 +13,9 @@ function text(text: string): CallToolResult {
   return { content: [{ type: "text", text }] };
 }
 
-serveStdio(() => {
+const legacy = process.env.ONLY_NEW ? "reject" : "serve";
+
+function create(): McpServer {
   const server = new McpServer({ name: "sample", version: "1" });
   const inputSchema = z.object({ a: z.number(), b: z.number() });
   server.registerTool("math.add", { description: "Adds.", inputSchema }, ({ a, b }) =>
@@ -35,5 +37,11 @@ serveStdio(() => {
     console.error("last words");
     process.exit(7);
   });
+  server.registerTool("grow", {}, () => {
+    server.registerTool("grown", {}, () => text("here"));
+    return text("done");
+  });
   return server;
-});
+}
+
+serveStdio(create, { legacy });

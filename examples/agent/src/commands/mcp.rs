@@ -2,7 +2,7 @@
 
 use clap::Args;
 use scopetree_host::store::{JobFilter, JobQuery, SessionQuery};
-use scopetree_host::{ErrorCode, Session, SessionOptions};
+use scopetree_host::{Approval, ApprovalRequest, ErrorCode, Session, SessionOptions};
 use scopetree_mcp::Server;
 
 use crate::app::{App, Setup};
@@ -40,13 +40,24 @@ async fn serve(args: &McpArgs, app: &App) -> Result<Exit, Failure> {
     };
     let session = match earlier.next() {
         Some(session) => session,
-        None => app.location.open(SessionOptions::new().stored_with_first_job()).await?,
+        None => app.location.open(options().stored_with_first_job()).await?,
     };
     let server = earlier.fold(Server::new(session), Server::inherit);
     let server = server.hide("subagent").instructions(INSTRUCTIONS);
     let server = if args.brief { server.brief() } else { server };
     server.serve_stdio().await.map_err(Failure::failed)?;
     Ok(Exit::Success)
+}
+
+/// Every tool is allowed here, so only a `deny` rule that may apply, or another plugin, asks.
+fn options() -> SessionOptions {
+    SessionOptions::new().approver(async |request: ApprovalRequest| {
+        Ok(Approval::Deny(format!(
+            "{}. Over MCP nobody can be asked, so the call is refused. If no other form of it will \
+             do, the user can change the `deny` rule or the plugin that asks, in scopetree's config",
+            request.reason
+        )))
+    })
 }
 
 /// Clients restart their servers, and the model still has the old job ids. So this takes over
@@ -69,7 +80,7 @@ async fn resume(app: &App, query: SessionQuery, count: usize) -> Result<Vec<Sess
         if store.jobs(&any_job).await?.is_empty() {
             continue;
         }
-        match app.location.resume(&record.id, SessionOptions::new()).await {
+        match app.location.resume(&record.id, options()).await {
             Err(error) if matches!(error.code(), ErrorCode::Busy | ErrorCode::UnknownSession) => {}
             // It belongs to a named agent, and so to another program.
             Err(error) if error.code() == ErrorCode::InvalidArgument => {}

@@ -128,7 +128,8 @@ fn audit(entry: &Entry<'_>) -> Result<PluginEntry, Problem> {
 }
 
 fn shell(entry: &Entry<'_>) -> Result<PluginEntry, Problem> {
-    Ok(KEY_VARIABLES.iter().copied().fold(entry.options()?, Shell::hide_env).into())
+    let secrets = KEY_VARIABLES.iter().copied().chain(entry.tokens.iter().map(String::as_str));
+    Ok(secrets.fold(entry.options()?, Shell::hide_env).into())
 }
 
 #[cfg(feature = "temporal")]

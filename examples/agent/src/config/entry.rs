@@ -16,6 +16,8 @@ pub(super) struct Entry<'a> {
     /// Without the `id`.
     options: Spanned<DeTable<'a>>,
     config_dir: &'a Path,
+    /// The variables that hold the tokens of the file's MCP servers.
+    pub(super) tokens: Vec<String>,
 }
 
 impl<'a> Entry<'a> {
@@ -33,18 +35,22 @@ impl<'a> Entry<'a> {
         let name = id.get_ref().as_str().map(|name| name.trim().to_owned());
         let name = name.ok_or_else(|| Problem::at(id.span(), "`id` must be a string"))?;
         let (id, options) = (Spanned::new(id.span(), name), Spanned::new(span, table));
-        Ok(Self { id, options, config_dir })
+        Ok(Self { id, options, config_dir, tokens: Vec::new() })
     }
 
     /// A plugin that the file does not mention.
     pub(super) fn implied(id: &str, config_dir: &'a Path) -> Self {
         let (id, options) = (Spanned::new(0..0, id.into()), Spanned::new(0..0, DeTable::new()));
-        Self { id, options, config_dir }
+        Self { id, options, config_dir, tokens: Vec::new() }
     }
 
     /// Whether this is the implied entry of the plugin that `listed` names.
     pub(super) fn is_default_for(&self, listed: &Self) -> bool {
         self.id.span().is_empty() && self.id.get_ref() == listed.id.get_ref()
+    }
+
+    pub(super) fn token_env(&self) -> Option<String> {
+        Some(self.options.get_ref().get("token_env")?.get_ref().as_str()?.to_owned())
     }
 
     /// The keys other than `id`. `T` should deny unknown fields.

@@ -150,6 +150,8 @@ impl ConfigFile {
                 None => entries.push(entry),
             }
         }
+        let tokens: Vec<_> = entries.iter().filter_map(Entry::token_env).collect();
+        entries.iter_mut().for_each(|entry| entry.tokens.clone_from(&tokens));
         let plugins = PluginList { reload: settings.reload, ..self.list(entries, dir)? };
         Ok(Config { settings, plugins, catalogue: self.catalogue.clone() })
     }

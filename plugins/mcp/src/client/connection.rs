@@ -1,185 +1,197 @@
-//! A server's process, and the MCP session on its stdin and stdout.
+//! An MCP session with a server: its start, and the requests that the plugin makes.
 
-use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering},
-    },
-    time::Duration,
-};
+use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use anyhow::Context;
 use rmcp::{
-    Peer, RoleClient, ServiceError,
+    Peer, RoleClient,
     model::{
         CallToolRequest, CallToolRequestParams, CallToolResult, CancelledNotificationParam,
-        ClientCapabilities, ClientConfig, ClientRequest, ProtocolVersion, ServerResult, Tool,
+        ClientRequest, CustomRequest, RequestId, ServerPeerInfo, ServerResult, SubscriptionFilter,
+        Tool,
     },
-    service::{ClientInitializeError, PeerRequestOptions},
-    transport::async_rw::AsyncRwTransport,
+    service::{ClientCacheConfig, PeerRequestOptions},
 };
 use scopetree::Scope;
-use scopetree_host::{Error, ErrorCode};
-use scopetree_process::{Command, Process};
-use serde_json::Value;
+use scopetree_host::Error;
+use serde_json::{Value, json};
+use tokio::time::{Instant, timeout};
 
-use crate::{MAX_LINE_BYTES, clip};
+use super::{
+    inbound::OnNotify,
+    server::{Address, Failure, Handshake, PATIENCE, Server},
+    settings::Settings,
+};
 
-/// How long a server gets to exit once its stdin is closed, or to take a cancellation.
-const PATIENCE: Duration = Duration::from_secs(1);
-const EXIT_NEWS: Duration = Duration::from_secs(5);
-const STDERR_TAIL_BYTES: usize = 2048;
 const MAX_PAGES: usize = 64;
-/// The most JSON values in one message from a server.
-const MAX_VALUES: usize = 1 << 18;
+const FIRST_PAUSE: Duration = Duration::from_secs(1);
+const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 
 pub(super) struct Connection {
-    server: ServerProcess,
+    pub(super) server: Server,
+    pub(super) info: Arc<ServerPeerInfo>,
     peer: Peer<RoleClient>,
-}
-
-#[derive(Clone)]
-struct ServerProcess {
-    name: String,
-    process: Process,
+    call_timeout: Duration,
 }
 
 impl Connection {
     /// Starts the server in `scope`, and lists its tools.
     pub(super) async fn start(
         scope: &Scope,
-        name: &str,
-        command: &Command,
-        limit: Duration,
+        settings: &Settings,
+        address: &Address,
+        on_notify: Option<OnNotify>,
     ) -> anyhow::Result<(Self, Vec<Tool>)> {
-        let process =
-            command.spawn(scope).await.with_context(|| format!("the MCP server {name:?}"))?;
-        let server = ServerProcess { name: name.to_owned(), process };
-        let watched = server.process.clone();
-        // What a dead server leaves may hold its stdout, and every call would wait on that.
-        scope.fork("stop leftovers", async move |_| {
-            let _ = watched.wait().await;
-            // A failed stop is reported when the scope closes.
-            let _ = watched.stop(PATIENCE).await;
-            Ok(())
-        });
-        match tokio::time::timeout(limit, server.greet(scope)).await {
-            Ok(Ok((peer, tools))) => Ok((Self { server, peer }, tools)),
-            Ok(Err(error)) if is_disconnect(&error) => Err(server.disconnected().await.into()),
-            Ok(Err(error)) => Err(server.error(&format!("failed to start: {error}")).into()),
-            Err(_) => Err(server.error(&format!("did not list its tools within {limit:?}")).into()),
+        let (name, limit) = (&settings.name, settings.start_timeout());
+        let began = Instant::now();
+        let (mut handshake, mut first_problem) = (first_handshake(settings), None);
+        loop {
+            // A server may keep to the protocol of the first message that it got.
+            let server = Server::start(scope.child("server"), name, address, on_notify.clone());
+            let server = server.await.with_context(|| format!("the MCP server {name:?}"))?;
+            let opening = open(&server, handshake, settings.call_timeout());
+            let opened = timeout(limit.saturating_sub(began.elapsed()), opening).await;
+            let opened = opened.unwrap_or_else(|_| {
+                let problem = format!("did not list its tools within {limit:?}");
+                Err(Failure::Fatal(server.error(&problem)))
+            });
+            let error = match (opened, first_problem) {
+                (Ok((peer, info, tools)), _) => {
+                    let call_timeout = settings.call_timeout();
+                    return Ok((Self { server, info, peer, call_timeout }, tools));
+                }
+                (Err(Failure::Refused(problem)), None) => {
+                    (handshake, first_problem) = (handshake.other(), Some(problem));
+                    server.scope.close().await?;
+                    continue;
+                }
+                (Err(Failure::Refused(problem)), Some(first)) if problem == first => {
+                    server.error(&problem)
+                }
+                (Err(Failure::Refused(problem)), Some(first)) => {
+                    server.error(&format!("{first}; with the other handshake it {problem}"))
+                }
+                (Err(Failure::Fatal(error)), Some(first)) => {
+                    anyhow::bail!("{error} (with the other handshake it {first})")
+                }
+                (Err(Failure::Fatal(error)), None) => error,
+            };
+            return Err(error.into());
         }
     }
 
-    /// Calls a tool. If `call` closes before the answer has come, the server is told.
-    pub(super) async fn call(
-        &self,
-        call: &Scope,
-        tool: &str,
-        input: Value,
-        limit: Duration,
-    ) -> Result<CallToolResult, Error> {
+    pub(super) async fn tools(&self) -> Result<Vec<Tool>, Error> {
+        let listed = list_tools(&self.server, &self.peer, &self.info);
+        let late = |_| self.server.error("did not list its tools in time");
+        timeout(self.call_timeout, listed).await.map_err(late)?
+    }
+
+    /// From protocol 2026-07-28, a server tells of new tools only while it is asked to.
+    pub(super) async fn subscribe(&self) -> Infallible {
+        let changes = self.info.capabilities.tools.as_ref().and_then(|tools| tools.list_changed);
+        if self.info.protocol_version.has_initialize() || changes != Some(true) {
+            return std::future::pending().await;
+        }
+        let mut pause = FIRST_PAUSE;
+        loop {
+            let filter = SubscriptionFilter::builder().tools_list_changed().build();
+            if let Ok(mut subscription) = self.peer.listen(filter).await {
+                // They may have changed while nobody listened.
+                self.server.news.tools_changed();
+                while let Ok(Some(_)) = subscription.next().await {}
+                pause = FIRST_PAUSE;
+            }
+            tokio::time::sleep(pause).await;
+            pause = LONGEST_PAUSE.min(pause * 2);
+        }
+    }
+
+    /// Calls a tool. If this is dropped before the answer has come, the server is told.
+    pub(super) async fn call(&self, tool: &str, input: Value) -> Result<CallToolResult, Error> {
         let mut params = CallToolRequestParams::new(tool.to_owned());
         params.arguments = serde_json::from_value::<Option<_>>(input)
             .map_err(|_| Error::invalid("the arguments must be a JSON object"))?
             .or_else(|| Some(Default::default()));
         let request = ClientRequest::CallToolRequest(CallToolRequest::new(params));
-        let problem = match self.ask(call, request, limit).await {
-            Ok(ServerResult::CallToolResult(result)) => return Ok(result),
-            Ok(_) => "answered with something other than a tool's result".to_owned(),
-            Err(ServiceError::McpError(error)) => {
-                let invalid = error.code == rmcp::model::ErrorCode::INVALID_PARAMS;
-                let code = if invalid { ErrorCode::InvalidArgument } else { ErrorCode::Failed };
-                let (name, reason) = (&self.server.name, clip(&error.message, 4096));
-                return Err(Error::new(code, format!("the MCP server {name:?} refused: {reason}")));
-            }
-            Err(ServiceError::Timeout { .. }) => {
-                format!("sent no answer or progress for {limit:?}, so the call was cancelled")
-            }
-            Err(ServiceError::ResponseTooLarge { .. }) => {
-                format!("answered with more than {MAX_LINE_BYTES} bytes")
-            }
-            Err(ServiceError::TransportClosed | ServiceError::TransportSend(_)) => {
-                return Err(self.server.disconnected().await);
-            }
-            Err(error) => format!("failed: {error}"),
-        };
-        Err(self.server.error(&problem))
+        let options =
+            PeerRequestOptions::with_timeout(self.call_timeout).reset_timeout_on_progress();
+        match self.ask(request, options).await? {
+            ServerResult::CallToolResult(result) => Ok(result),
+            _ => Err(self.server.error("answered with something other than a tool's result")),
+        }
+    }
+
+    /// A request outside the protocol. Its time limit is the caller's.
+    pub(super) async fn request(&self, method: String, params: Value) -> Result<Value, Error> {
+        let request = ClientRequest::CustomRequest(CustomRequest::new(method, Some(params)));
+        Ok(json!(self.ask(request, PeerRequestOptions::no_options()).await?))
     }
 
     async fn ask(
         &self,
-        call: &Scope,
         request: ClientRequest,
-        limit: Duration,
-    ) -> Result<ServerResult, ServiceError> {
-        let options = PeerRequestOptions::with_timeout(limit).reset_timeout_on_progress();
-        let sent = self.peer.send_cancellable_request(request, options).await?;
-        let settled = Arc::new(AtomicBool::new(false));
-        let (peer, id, was_settled) = (self.peer.clone(), sent.id.clone(), settled.clone());
-        // On a scope that is already closing this runs at once, which is right too.
-        let _ = call.defer(async move |_| {
-            if !was_settled.load(Ordering::SeqCst) {
-                let cancel = CancelledNotificationParam::new(Some(id), None);
-                let _ = tokio::time::timeout(PATIENCE, peer.notify_cancelled(cancel)).await;
-            }
+        options: PeerRequestOptions,
+    ) -> Result<ServerResult, Error> {
+        let answer = async {
+            let sent = self.peer.send_cancellable_request(request, options).await?;
+            let mut unanswered = Unanswered(self, Some(sent.id.clone()));
+            let answer = sent.await_response().await;
+            unanswered.1 = None;
+            answer
+        };
+        match answer.await {
+            Ok(result) => Ok(result),
+            Err(error) => Err(self.server.explain(error).await),
+        }
+    }
+}
+
+/// Cancels a request when it is dropped.
+struct Unanswered<'a>(&'a Connection, Option<RequestId>);
+
+impl Drop for Unanswered<'_> {
+    fn drop(&mut self) {
+        let (scope, peer) = (&self.0.server.scope, self.0.peer.clone());
+        let Some(id) = self.1.take().filter(|_| !scope.is_closing()) else { return };
+        scope.fork("cancel", async move |_| {
+            let cancel = CancelledNotificationParam::new(Some(id), None);
+            let _ = timeout(PATIENCE, peer.notify_cancelled(cancel)).await;
             Ok(())
         });
-        let answer = sent.await_response().await;
-        settled.store(true, Ordering::SeqCst);
-        answer
     }
 }
 
-impl ServerProcess {
-    async fn greet(&self, scope: &Scope) -> anyhow::Result<(Peer<RoleClient>, Vec<Tool>)> {
-        let process = self.process.clone();
-        let (stdout, stdin) =
-            process.take_stdout().zip(process.take_stdin()).context("no pipes")?;
-        let stdout = crate::lines::checked(stdout, MAX_VALUES);
-        let lines = AsyncRwTransport::new(stdout, stdin).with_max_line_length(MAX_LINE_BYTES);
-        let config = ClientConfig::new(ClientCapabilities::default(), crate::implementation())
-            .with_protocol_version(ProtocolVersion::LATEST_WITH_INITIALIZE);
-        let service = rmcp::serve_client(config, lines).await?;
-        let peer = service.peer().clone();
-        // The protocol's order: close stdin, wait, and only then signal. rmcp's own task ends at
-        // the latest when the pipes break.
-        scope.defer(async move |_| {
-            let stop = async {
-                let _ = tokio::time::timeout(PATIENCE, process.wait()).await;
-                let _ = process.stop(Command::DEFAULT_GRACE).await;
-            };
-            tokio::join!(service.cancel(), stop).0?;
-            Ok(())
-        })?;
-        if peer.peer_info().is_some_and(|info| info.capabilities.tools.is_none()) {
-            return Ok((peer, Vec::new()));
-        }
-        let tools = peer.list_all_tools_with_max_pages(MAX_PAGES).await?.items;
-        Ok((peer, tools))
-    }
-
-    /// The pipes close a moment before the exit is known, and that is the better reason.
-    async fn disconnected(&self) -> Error {
-        match tokio::time::timeout(EXIT_NEWS, self.process.wait()).await {
-            Ok(Ok(exit)) => self.error(&format!("has exited ({exit})")),
-            _ => self.error("has closed its stdin or stdout"),
-        }
-    }
-
-    fn error(&self, problem: &str) -> Error {
-        let mut message = format!("the MCP server {:?} {}", self.name, clip(problem, 1024));
-        let tail = self.process.output().read_tail(0, STDERR_TAIL_BYTES).unwrap_or_default();
-        if !tail.data.trim().is_empty() {
-            message += &format!("; its stderr ends: {:?}", tail.data.trim());
-        }
-        Error::new(ErrorCode::Failed, message)
+/// An older program may ignore or die of a request that it does not know, and SDKs list hooks only
+/// for `initialize`. Over HTTP, a server that has both tells of new tools only in the newer one.
+fn first_handshake(settings: &Settings) -> Handshake {
+    match settings.url.is_some() && !settings.hooks {
+        true => Handshake::Discover,
+        false => Handshake::Initialize,
     }
 }
 
-fn is_disconnect(error: &anyhow::Error) -> bool {
-    use ClientInitializeError::{ConnectionClosed, TransportError};
-    use ServiceError::{TransportClosed, TransportSend};
-    matches!(error.downcast_ref(), Some(ConnectionClosed(_) | TransportError { .. }))
-        || matches!(error.downcast_ref(), Some(TransportClosed | TransportSend(_)))
+async fn open(
+    server: &Server,
+    handshake: Handshake,
+    write_limit: Duration,
+) -> Result<(Peer<RoleClient>, Arc<ServerPeerInfo>, Vec<Tool>), Failure> {
+    let peer = server.greet(handshake, write_limit).await?;
+    peer.set_response_cache_config(ClientCacheConfig::disabled()).await;
+    let info = peer.peer_info().ok_or_else(|| Failure::Refused("gave no capabilities".into()))?;
+    let tools = list_tools(server, &peer, &info).await.map_err(Failure::Fatal)?;
+    Ok((peer, info, tools))
+}
+
+async fn list_tools(
+    server: &Server,
+    peer: &Peer<RoleClient>,
+    info: &ServerPeerInfo,
+) -> Result<Vec<Tool>, Error> {
+    if info.capabilities.tools.is_none() {
+        return Ok(Vec::new());
+    }
+    match peer.list_all_tools_with_max_pages(MAX_PAGES).await {
+        Ok(list) => Ok(list.items),
+        Err(error) => Err(server.explain(error).await),
+    }
 }

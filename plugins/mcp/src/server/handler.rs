@@ -12,7 +12,7 @@ use rmcp::{
     service::{NotificationContext, RequestContext, SubscriptionContext},
 };
 use scopetree::Scope;
-use scopetree_host::{Error, ErrorCode, Event, Receipt, ToolResult, ToolSpec};
+use scopetree_host::{Error, ErrorCode, Event, Image, Receipt, ToolResult, ToolSpec};
 use serde_json::{Map, Value};
 use tokio::{
     sync::{Mutex, OwnedSemaphorePermit, Semaphore},
@@ -60,8 +60,8 @@ impl Handler {
     }
 
     /// Counts a request or a result against the memory limit, until the permit is dropped.
-    fn reserve(&self, value: &Value, consequence: &str) -> Result<OwnedSemaphorePermit, Error> {
-        let bytes = weight(value).saturating_sub(SMALL_MESSAGE).min(MAX_BYTES) as u32;
+    fn reserve(&self, bytes: usize, consequence: &str) -> Result<OwnedSemaphorePermit, Error> {
+        let bytes = bytes.saturating_sub(SMALL_MESSAGE).min(MAX_BYTES) as u32;
         self.bytes.clone().try_acquire_many_owned(bytes).map_err(|_| {
             let message = format!("{MAX_BYTES} bytes of requests and unread replies are waiting");
             Error::new(ErrorCode::LimitReached, format!("{message}, so {consequence}"))
@@ -76,7 +76,7 @@ impl Handler {
     }
 
     async fn tools(&self) -> Vec<Tool> {
-        let specs = self.server.sessions.main.location().tools().await;
+        let specs = self.server.sessions.main.offer().await.tools;
         let offered = specs.into_iter().filter(|spec| !self.server.hidden.contains(&spec.name));
         offered.map(listed).collect()
     }
@@ -95,7 +95,7 @@ impl Handler {
             let message = format!("the limit of {MAX_CALLS} calls at once was reached");
             Error::new(ErrorCode::LimitReached, message)
         })?;
-        let _memory = self.reserve(&input, "the call was not made")?;
+        let _memory = self.reserve(weight(&input), "the call was not made")?;
         let Handling { timed_out, .. } = &self.connection.handle(&context.id);
         let cancelled = async {
             context.ct.cancelled().await;
@@ -176,11 +176,14 @@ impl ServerHandler for Handler {
     ) -> Result<CallToolResponse, ErrorData> {
         let tool = request.name.clone();
         let answer = self.call(request, &context).await.and_then(|(result, receipt)| {
-            let memory =
-                self.reserve(&result.output, "the call was made but its result was dropped")?;
+            let images =
+                reply::images_of(&result).iter().map(Image::bytes).fold(0, usize::saturating_add);
+            let bytes = weight(&result.output).saturating_add(images);
+            let memory = self.reserve(bytes, "the call was made but its result was dropped")?;
             Ok((result, Some(receipt), Some(memory)))
         });
         let (result, of_result, memory) = answer.unwrap_or_else(|error| (error.into(), None, None));
+        let images = reply::images(&self.server.sessions.main, &result).await;
         let _ = tokio::time::timeout(WIND_UP, self.connection.timeouts_handled()).await;
         // After a cancellation the id may already be another call's, and a client that is leaving
         // will pass nothing on.
@@ -190,7 +193,9 @@ impl ServerHandler for Handler {
         let (news, mut receipts) = self.server.sessions.take_news();
         receipts.extend(of_result);
         self.connection.attach(&context.id, Attached { receipts, memory });
-        Ok(self.reply(&tool, result, news).into())
+        let mut reply = self.reply(&tool, result, news);
+        reply.content.extend(images);
+        Ok(reply.into())
     }
 
     async fn on_custom_request(

@@ -65,7 +65,8 @@ impl Server {
         self
     }
 
-    /// Sets what the client is told about using the tools.
+    /// Sets what the client is told about using the tools. The instructions of the plugins that are
+    /// active when serving begins follow it.
     pub fn instructions(mut self, text: impl Into<String>) -> Self {
         self.instructions = Some(text.into());
         self
@@ -114,11 +115,14 @@ impl Server {
     }
 
     async fn run(
-        self,
+        mut self,
         scope: &Scope,
         wire: impl rmcp::transport::Transport<rmcp::RoleServer, Error = io::Error> + 'static,
         connection: Arc<Connection>,
     ) -> anyhow::Result<()> {
+        let of_plugins = self.sessions.main.offer().await.instructions;
+        let paragraphs: Vec<_> = self.instructions.take().into_iter().chain(of_plugins).collect();
+        self.instructions = (!paragraphs.is_empty()).then(|| paragraphs.join("\n\n"));
         let requests = scope.child_with("requests", ScopeOptions::new().parallel());
         let handler = Handler::new(self, requests.clone(), connection.clone());
         let service = match rmcp::serve_server(handler, wire).await {

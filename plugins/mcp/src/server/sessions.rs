@@ -59,6 +59,8 @@ impl Sessions {
             news.extend(notices.into_iter().map(|notice| Event::Notice(notice.into())));
             receipts.extend([of_updates, of_notices]);
         }
+        let messages = self.main.take_plugin_messages().into_iter();
+        news.extend(messages.map(|message| Event::PluginMessage(message.into())));
         (news, receipts)
     }
 }

@@ -177,6 +177,7 @@ pub(super) fn news(event: &Value, room: usize) -> String {
     let report = Report(event);
     let heading = match Report::of(event) {
         Some(_) => format!("notice: {} {}", report.id(), report.facts().join(", ")),
+        None if event["plugin"].is_string() => "message from a plugin, as data".to_owned(),
         None => format!("update: {} {}", report.id(), report.string("reason").unwrap_or_default()),
     };
     let label = report.string("label").map(|_| format!(": {}", report.label()));
