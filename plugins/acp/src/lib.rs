@@ -42,6 +42,7 @@ mod approver;
 mod client;
 mod content;
 mod conversation;
+mod history;
 mod request;
 mod server;
 mod sessions;

@@ -8,10 +8,10 @@ use agent_client_protocol::schema::ProtocolVersion;
 use agent_client_protocol::v1::Responder;
 use agent_client_protocol::v1::schema::{
     AgentCapabilities, CancelNotification, CloseSessionRequest, CloseSessionResponse,
-    Implementation, InitializeRequest, InitializeResponse, LoadSessionRequest, LoadSessionResponse,
-    NewSessionRequest, NewSessionResponse, PromptCapabilities, PromptRequest, ResumeSessionRequest,
-    ResumeSessionResponse, SessionCapabilities, SessionCloseCapabilities, SessionId,
-    SessionResumeCapabilities,
+    Implementation, InitializeRequest, InitializeResponse, ListSessionsRequest, LoadSessionRequest,
+    LoadSessionResponse, NewSessionRequest, NewSessionResponse, PromptCapabilities, PromptRequest,
+    ResumeSessionRequest, ResumeSessionResponse, SessionCapabilities, SessionCloseCapabilities,
+    SessionId, SessionListCapabilities, SessionResumeCapabilities,
 };
 use agent_client_protocol::{
     Agent, ConnectTo, JsonRpcResponse, Lines, on_receive_notification, on_receive_request,
@@ -19,7 +19,7 @@ use agent_client_protocol::{
 use futures::FutureExt;
 use futures::future::BoxFuture;
 use scopetree::{Scope, ScopeOptions};
-use scopetree_host::{Error, ErrorCode, QueryOptions, Session};
+use scopetree_host::{Error, ErrorCode, Host, QueryOptions, Session};
 use tokio::io::{AsyncRead, AsyncWrite};
 
 use crate::SessionRequest;
@@ -42,6 +42,7 @@ pub(crate) type Opener =
 pub struct Server {
     pub(crate) open: Opener,
     pub(crate) query_options: QueryOptions,
+    history: Option<Host>,
 }
 
 impl Server {
@@ -54,12 +55,18 @@ impl Server {
         Fut: Future<Output = anyhow::Result<Session>> + Send + 'static,
     {
         let open = Arc::new(move |request| open.clone()(request).boxed());
-        Self { open, query_options: QueryOptions::new() }
+        Self { open, query_options: QueryOptions::new(), history: None }
     }
 
     /// How long each prompt's answer is held.
     pub fn query_options(mut self, options: QueryOptions) -> Self {
         self.query_options = options;
+        self
+    }
+
+    /// Lets the client list the sessions in `host`'s store.
+    pub fn history(mut self, host: Host) -> Self {
+        self.history = Some(host);
         self
     }
 
@@ -83,9 +90,10 @@ impl Server {
         let (outbox, writer) = Outbox::new(output);
         let mut writer = std::pin::pin!(writer.fuse());
         let lines = Lines::new(outbox.clone().sink(), incoming(input, outbox.clone()));
+        let history = self.history.clone();
         let sessions = Sessions::new(self, scope.clone(), outbox.clone());
         let served = tokio::select! {
-            served = dispatch(&sessions, lines) => served.map_err(failure),
+            served = dispatch(&sessions, history.as_ref(), lines) => served.map_err(failure),
             written = &mut writer => match written {
                 Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(failure(error)),
                 _ => Ok(()),
@@ -110,13 +118,18 @@ fn failure(error: impl std::fmt::Display) -> Error {
     Error::new(ErrorCode::Failed, format!("cannot serve ACP: {error}"))
 }
 
-/// No handler waits, since that would keep the next message, perhaps a cancel, from being read.
+/// The next message, perhaps a cancel, waits for a handler. So only a read of the store is done here.
 async fn dispatch(
     sessions: &Sessions,
+    history: Option<&Host>,
     transport: impl ConnectTo<Agent> + 'static,
 ) -> agent_client_protocol::Result<()> {
     let initialize = async |_: InitializeRequest, responder: Responder<_>, _: Connection| {
-        responder.respond(introduction())
+        responder.respond(introduction(history.is_some()))
+    };
+    let list = async |request: ListSessionsRequest, responder: Responder<_>, _: Connection| {
+        let host = history.ok_or_else(agent_client_protocol::Error::method_not_found)?;
+        responder.respond(crate::history::list(host, request).await.map_err(refusal)?)
     };
     let new = async |request: NewSessionRequest, responder, connection: Connection| {
         let wanted = Wanted::new(request.cwd, request.mcp_servers);
@@ -148,6 +161,7 @@ async fn dispatch(
     };
     (Agent.v1().name("scopetree"))
         .on_receive_request(initialize, on_receive_request!())
+        .on_receive_request(list, on_receive_request!())
         .on_receive_request(new, on_receive_request!())
         .on_receive_request(load, on_receive_request!())
         .on_receive_request(resume, on_receive_request!())
@@ -162,8 +176,9 @@ fn respond<T: JsonRpcResponse>(responder: Responder<T>, response: fn(SessionId) 
     Box::new(move |result| _ = responder.respond_with_result(result.map(response).map_err(refusal)))
 }
 
-fn introduction() -> InitializeResponse {
+fn introduction(has_history: bool) -> InitializeResponse {
     let sessions = SessionCapabilities::new()
+        .list(has_history.then(SessionListCapabilities::new))
         .resume(SessionResumeCapabilities::new())
         .close(SessionCloseCapabilities::new());
     let capabilities = AgentCapabilities::new()

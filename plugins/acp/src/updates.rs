@@ -146,6 +146,7 @@ impl Updates {
     /// Answers with a permission request that lacks only its options.
     pub(crate) fn describe(&self, (request, reply): Question) {
         let ToolUse { id, tool, input, .. } = request.call;
+        let title = self.title_of(&request.session, &tool, &input);
         let id = self.calls.get(&(request.session, id)).map_or_else(new_id, |call| call.id.clone());
         // The whole call: what the title cuts off could be the part that matters.
         let whole = match (input["command"].as_str(), input.as_object().map(|fields| fields.len()))
@@ -153,7 +154,7 @@ impl Updates {
             (Some(command), Some(1)) => command.to_owned(),
             _ => format!("{input:#}"),
         };
-        let fields = (ToolCallUpdateFields::new().title(call_title(&tool, &input)))
+        let fields = (ToolCallUpdateFields::new().title(title))
             .kind(kind_of(&tool))
             .content(as_content(&whole))
             .raw_input(input);
@@ -206,13 +207,16 @@ impl Updates {
         }
     }
 
+    fn title_of(&self, session: &SessionId, tool: &str, input: &Value) -> String {
+        let caller = if session == self.session.id() { "" } else { "(subagent) " };
+        format!("{caller}{}", call_title(tool, input))
+    }
+
     fn begin_call(&mut self, session: &SessionId, call: &str, tool: &str, input: &Value) {
-        let mut title = call_title(tool, input);
+        let title = self.title_of(session, tool, input);
         if session == self.session.id() {
             self.end_hold(ToolCallStatus::Completed);
             self.is_answer_shown = false;
-        } else {
-            title.insert_str(0, "(subagent) ");
         }
         let command = input["command"].as_str().map(str::to_owned);
         let open = OpenCall { id: new_id(), command, cursor: 0 };

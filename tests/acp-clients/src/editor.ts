@@ -2,7 +2,7 @@
 
 import { spawn } from "node:child_process";
 import { once } from "node:events";
-import { Readable, Writable } from "node:stream";
+import { PassThrough, Readable, Writable } from "node:stream";
 
 import * as acp from "@agentclientprotocol/sdk";
 
@@ -28,7 +28,9 @@ export class Editor {
       stdio: ["pipe", "pipe", "inherit"],
     });
     box.onEnd(() => this.process.stdin.end());
-    const output = Readable.toWeb(this.process.stdout) as ReadableStream<Uint8Array>;
+    const output = Readable.toWeb(
+      this.process.stdout.pipe(new PassThrough()),
+    ) as ReadableStream<Uint8Array>;
     this.agent = acp
       .client({ name: "test" })
       .onNotification("session/update", ({ params }) => void this.updates.push(params))
@@ -60,6 +62,10 @@ export class Editor {
   ): Promise<acp.PromptResponse> {
     const prompt: acp.ContentBlock[] = [{ type: "text", text }, ...more];
     return this.agent.request("session/prompt", { sessionId, prompt });
+  }
+
+  stopReading(): void {
+    this.process.stdout.unpipe().pause();
   }
 
   /** Closes stdin, and gives the exit code. */

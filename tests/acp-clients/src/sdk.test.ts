@@ -127,6 +127,12 @@ test("a new process loads a session with its prompts, images, calls and notices"
   await assert.rejects(second.load(id), /is open in another host/);
   assert.equal(await first.leave(), 0);
 
+  await second.open();
+  const { sessions } = await second.agent.request("session/list", { cwd: box.dir });
+  assert.deepEqual(
+    sessions.map((session) => [session.sessionId, session.title?.slice(0, 7)]),
+    [[id, "look at"]],
+  );
   await second.load(id);
   const kinds = second.updatesOf(id).map((update) => update.sessionUpdate.split("_")[0]);
   assert.equal(kinds.join(" "), "user user agent user tool tool agent tool agent");
@@ -214,4 +220,41 @@ test("a malformed line is answered, under its id if it has one", async (t) => {
     const reply = JSON.parse((await replies.next()).value);
     assert.deepEqual([reply.id, reply.error?.code], [id, code], JSON.stringify(reply));
   }
+});
+
+test("a subagent's calls are shown and asked about, and its words come back as its answer", async (t) => {
+  const box = await sandbox(t);
+  const editor = await Editor.start(box);
+  const id = await editor.open();
+  await editor.prompt(id, call("subagent", { prompt: call("shell", { command: "expr 600 + 7" }) }));
+  const inner = editor.calls(id)[1];
+  assert.deepEqual([inner?.title, inner?.status], ["(subagent) expr 600 + 7", "completed"]);
+  assert.equal(editor.questions[0]?.toolCall.toolCallId, inner?.toolCallId);
+  assert.match(editor.said(id), /^heard: (\[.*\]\n)?heard: 607/);
+});
+
+test("a service holds no turn, and its end is shown once between prompts", async (t) => {
+  const box = await sandbox(t);
+  const editor = await Editor.start(box, "--allow", "shell");
+  const id = await editor.open();
+  await editor.prompt(id, call("shell", { command: GATED, background: true, kind: "service" }));
+  box.openGate();
+  await eventually("the notice's turn", () => editor.said(id).includes("</job-notice>"));
+  await editor.prompt(id, "next");
+  assert.equal(editor.said(id).match(/heard: /g)?.length, 3);
+  assert.equal(editor.calls(id).length, 2);
+});
+
+test("a client that has stopped reading can still leave", async (t) => {
+  const box = await sandbox(t);
+  const editor = await Editor.start(box, "--allow", "shell");
+  const id = await editor.open();
+  await editor.prompt(id, call("shell", { command: GATED, background: true, kind: "service" }));
+  editor.stopReading();
+  // The call's update alone is more than a pipe holds.
+  const command = `: ${"x".repeat(100_000)}; touch stalled; sleep 600`;
+  editor.prompt(id, call("shell", { command })).catch(() => {});
+  await eventually("the command", () => existsSync(join(box.dir, "stalled")));
+  assert.equal(await editor.leave(), 0);
+  assert.deepEqual(box.processes(), []);
 });

@@ -31,17 +31,17 @@ async fn the_list_is_filtered_by_state_session_and_directory() {
 #[tokio::test]
 async fn the_start_of_an_id_is_enough_if_only_one_job_has_it() {
     let sandbox = sandbox!();
-    // More jobs than an id has characters to start with.
-    let calls = "{ tool = 'shell', input.command = 'echo hi' },".repeat(40);
+    let calls = "{ tool = 'shell', input.command = 'echo hi' },".repeat(2);
     let script = format!("step = [{{ call = [{calls}] }}, {{ say = 'ok' }}]");
     sandbox.run_script(&script, &[]).finish().await.expect_code(0);
     let mut ids: Vec<_> = json(&sandbox, &["jobs"]).await.iter().map(|j| text(&j["job"])).collect();
     ids.sort();
     let short = &ids[0][..ids[0].len() - 1];
-    for given in [short, &short["job_".len()..]] {
+    for given in [short, &short["job_".len()..], &ids[0][8..]] {
         assert_eq!(stdout(&sandbox, &["jobs", "logs", given]).await, "hi\n");
     }
-    let shared = &ids.windows(2).find(|pair| pair[0][..5] == pair[1][..5]).unwrap()[0][..5];
+    // Ids start with the time.
+    let shared = &ids[0][.."job_x".len()];
     for (given, why) in [(shared, "could mean"), ("job_", "no job"), ("", "no job")] {
         let refused = sandbox.run(["jobs", "stop", given]).await.expect_code(2);
         assert!(refused.stderr.contains(why), "{refused:?}");

@@ -92,7 +92,10 @@ async fn no_control_character_of_a_model_or_a_job_reaches_the_terminal() {
 async fn a_terminal_shows_that_the_model_thinks_and_what_a_command_last_printed() {
     let sandbox = sandbox!();
     let script = shell_step(&format!("seq 41 42; {GATE}"), "timeout = '1m'")
-        + "[[step]]\nwait = '10m'\nsay = 'never'";
+        + "[[step.call]]\ntool = 'subagent'\ninput = { prompt = 'idle', background = true }\n\
+           [[step]]\nwait = '10m'\nsay = 'never'\n\
+           [[subagent]]\nprompt = 'idle'\n\
+           step = [{ call = [{ tool = 'shell', input.command = 'sleep 600' }] }]";
     let terminal = Terminal::start(command(&sandbox, &script), 80);
     terminal.until("s) 42", 1).await;
     sandbox.write("go", "");

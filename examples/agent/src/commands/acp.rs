@@ -43,10 +43,11 @@ async fn serve(AcpArgs { limits, backend }: AcpArgs, context: &Context) -> Resul
     let choice = backend.choose(&loaded.config).await?;
     loaded.agents = backend.agents(&loaded.config.settings)?;
     let query_options = limits.for_query(&loaded.config.settings)?;
+    let history = context.open_host(&loaded.config.settings.store, Vec::new()).await?;
     let shared =
         Arc::new(Shared { context: context.clone(), loaded, choice, limits, agent: backend.agent });
     let server = Server::new(async move |request| shared.open(request).await);
-    server.query_options(query_options).serve_stdio(&context.scope).await?;
+    server.query_options(query_options).history(history).serve_stdio(&context.scope).await?;
     Ok(Exit::Success)
 }
 

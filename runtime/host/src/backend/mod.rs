@@ -127,7 +127,11 @@ pub(crate) async fn drive(
             });
             let result = result.await;
             stopped_by_host = connection.is_closing();
-            if let Err(cause) = connection.close().await {
+            // A turn that reaches a limit ends its query, whose stop can overtake the turn's error.
+            let is_limit = |error: &Error| error.code() == ErrorCode::LimitReached;
+            if let Err(cause) = connection.close().await
+                && !cause.only().is_some_and(is_limit)
+            {
                 tracing::warn!(session = %session.id(), "the backend's cleanup failed: {cause}");
             }
             result.err().map(Error::from)

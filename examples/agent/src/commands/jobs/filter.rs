@@ -21,7 +21,7 @@ pub(super) struct Filter {
     /// List only the jobs that have not ended
     #[arg(long)]
     running: bool,
-    /// List only the jobs of this session and its subagents. The start of its id is enough
+    /// List only the jobs of this session and its subagents. Either end of its id is enough
     #[arg(long, value_name = "ID")]
     session: Option<String>,
     /// List only the jobs of sessions in this directory, or below it
@@ -74,7 +74,7 @@ impl Filter {
     }
 }
 
-/// The one job whose id is `given`, or starts with it.
+/// The one job whose id is `given`, or starts or ends with it.
 pub(super) async fn resolve(inspector: &Inspector, given: &str) -> Result<JobId, Failure> {
     let unknown = match inspector.job(given).await {
         Ok(job) => return Ok(job.status.job),
@@ -90,10 +90,10 @@ pub(super) async fn resolve(inspector: &Inspector, given: &str) -> Result<JobId,
     Err(Failure::usage(format!("{given} could mean {} jobs, such as {newest}", jobs.len())))
 }
 
-/// The `job_` or `ses_` may be left out, but is not enough by itself.
+/// The `job_` or `ses_` may be left out. Ids start with the time, so their ends differ sooner.
 fn is_short_for(given: &str, id: &str) -> bool {
     let (kind, random) = id.split_once('_').unwrap_or(("", id));
     let given = given.trim();
     let given = given.strip_prefix(kind).and_then(|rest| rest.strip_prefix('_')).unwrap_or(given);
-    !given.is_empty() && random.starts_with(given)
+    !given.is_empty() && (random.starts_with(given) || random.ends_with(given))
 }

@@ -32,7 +32,7 @@ pub(crate) struct JobsArgs {
 enum Action {
     /// Print a job's output
     Logs {
-        /// The job's id, or its start
+        /// The job's id, or either end of it
         id: String,
         /// Keep printing until the job ends
         #[arg(long, short)]
@@ -40,7 +40,7 @@ enum Action {
     },
     /// Stop a job and everything that it started
     Stop {
-        /// The job's id, or its start
+        /// The job's id, or either end of it
         id: String,
         /// How long it gets to end by itself before it is killed
         #[arg(long, value_name = "D", value_parser = parse_duration, default_value = "3s")]

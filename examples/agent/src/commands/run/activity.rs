@@ -50,15 +50,18 @@ impl Activity {
             seconds @ ..60 => format!("{seconds}s"),
             _ => brief(silence),
         };
-        if self.calls.iter().all(|(caller, ..)| caller != session.id()) {
-            return Some(format!("⋯ thinking ({time})"));
+        let (own, others): (Vec<_>, Vec<_>) =
+            self.calls.iter().rev().partition(|(caller, ..)| caller == session.id());
+        let Some((_, _, tool)) = own.first() else { return Some(format!("⋯ thinking ({time})")) };
+        let subagent = others.first().filter(|_| tool == "subagent");
+        for (caller, ..) in own.first().into_iter().chain(subagent) {
+            if let Some(job) = session.location().session(caller).and_then(foreground_job)
+                && let Some(output) = latest_line(&job).await
+            {
+                return Some(format!("⋯ {tool} ({time}) {output}"));
+            }
         }
-        let (caller, _, tool) = self.calls.last()?;
-        let output = match session.location().session(caller).and_then(foreground_job) {
-            Some(job) => latest_line(&job).await,
-            None => None,
-        };
-        Some(format!("⋯ {tool} ({time}) {}", output.unwrap_or_default()))
+        Some(format!("⋯ {tool} ({time})"))
     }
 }
 
