@@ -34,12 +34,18 @@ struct ByName {
     name: String,
     context_size: Option<u64>,
     reads_images: bool,
+    lacks_price: bool,
 }
 
 impl ByName {
     fn of(name: &str, model: &dyn Model) -> Self {
         let name = name.to_owned();
-        Self { name, context_size: model.context_size(), reads_images: model.reads_images() }
+        Self {
+            name,
+            context_size: model.context_size(),
+            reads_images: model.reads_images(),
+            lacks_price: model.lacks_price(),
+        }
     }
 }
 
@@ -71,6 +77,10 @@ impl Model for ByName {
 
     fn reads_images(&self) -> bool {
         self.reads_images
+    }
+
+    fn lacks_price(&self) -> bool {
+        self.lacks_price
     }
 }
 

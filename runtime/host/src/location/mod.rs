@@ -1,5 +1,6 @@
 //! Floor 8: one working directory's plugins and sessions.
 
+mod agents;
 mod alarms;
 mod continuing;
 mod open;

@@ -15,7 +15,7 @@ use crate::base::{Error, ErrorCode};
 use crate::data::PluginMessage;
 use crate::job::JobSpec;
 use crate::location::Location;
-use crate::session::{Runner, Session};
+use crate::session::{AgentSpec, Runner, Session};
 use crate::tool::Tool;
 
 /// One run of a plugin: where it registers things, and the scope that they end with.
@@ -170,6 +170,20 @@ impl Activation {
         self.register(|draft| {
             let runner = draft.keep::<dyn Runner>(Arc::new(runner));
             draft.registry.runners.push((name.into(), runner));
+            Ok(())
+        })
+    }
+
+    /// Offers a named agent to this location's sessions and subagents.
+    ///
+    /// The host's own agents hide one of the same name, and so do a later plugin's. An open session
+    /// keeps the agent that it was opened with. Give it a [`model`](AgentSpec::model) rather than a
+    /// backend if that must end with this plugin.
+    pub fn agent(&self, agent: AgentSpec) -> Result<(), Error> {
+        agent.validate()?;
+        self.register(|draft| {
+            let entry = (agent.name.clone(), draft.keep(Arc::new(agent)));
+            draft.registry.agents.push(entry);
             Ok(())
         })
     }

@@ -18,7 +18,7 @@ use crate::base::{JobId, contain};
 use crate::data::{
     Compaction, Decision, ModelCall, Offer, PluginMessage, Prompt, ToolResult, ToolSpec, ToolUse,
 };
-use crate::session::{Runner, Session};
+use crate::session::{AgentSpec, Runner, Session};
 use crate::tool::{Tool, ToolCall};
 
 pub(crate) type HookFn<In, Out> =
@@ -106,7 +106,6 @@ pub(crate) struct ListedModel {
     /// An `Arc<dyn Model>`, which this floor cannot name.
     pub(crate) code: Owned<dyn Any + Send + Sync>,
     /// The agent loop on this model. It holds nothing of the plugin's.
-    #[expect(dead_code)]
     pub(crate) backend: Arc<dyn Backend>,
 }
 
@@ -120,6 +119,7 @@ pub(crate) struct Registry {
     pub(crate) instructions: Vec<(Arc<Owner>, String)>,
     pub(crate) runners: Vec<(String, Owned<dyn Runner>)>,
     pub(crate) models: Vec<ListedModel>,
+    pub(crate) agents: Vec<(String, Owned<AgentSpec>)>,
     pub(crate) before_call: Vec<Hook<(ToolCall, ToolUse), Decision>>,
     pub(crate) after_call: Vec<Hook<(ToolCall, ToolUse, ToolResult), ()>>,
     pub(crate) map_result: Chain<(ToolCall, ToolUse), ToolResult>,
@@ -153,6 +153,7 @@ impl Registry {
         self.instructions.extend_from_slice(&next.instructions);
         self.runners.extend_from_slice(&next.runners);
         self.models.extend_from_slice(&next.models);
+        self.agents.extend_from_slice(&next.agents);
         self.before_call.extend_from_slice(&next.before_call);
         self.after_call.extend_from_slice(&next.after_call);
         self.map_result.extend_from_slice(&next.map_result);

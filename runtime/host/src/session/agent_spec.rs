@@ -6,7 +6,8 @@ use crate::data::Budget;
 
 /// A named agent: what it runs on, what it is told, and what it may use.
 ///
-/// Register it with [`HostBuilder::agent`](crate::HostBuilder::agent). A session stores its
+/// Register it with [`HostBuilder::agent`](crate::HostBuilder::agent) or
+/// [`Activation::agent`](crate::Activation::agent). A session stores its
 /// agent's name, and looks that up each time it is opened, so that a resume, a wake or a follow-up
 /// never runs it as another. A name that is no longer registered is refused.
 #[derive(Debug, Clone)]
@@ -14,7 +15,8 @@ use crate::data::Budget;
 pub struct AgentSpec {
     pub(crate) name: String,
     pub(super) description: String,
-    pub(super) backend: Option<Arc<dyn Backend>>,
+    pub(crate) backend: Option<Arc<dyn Backend>>,
+    pub(crate) model: Option<String>,
     pub(super) system: Option<String>,
     pub(super) tools: Option<Vec<String>>,
     pub(super) max_turns: Option<u32>,
@@ -29,6 +31,7 @@ impl AgentSpec {
             name: name.into(),
             description: String::new(),
             backend: None,
+            model: None,
             system: None,
             tools: None,
             max_turns: None,
@@ -45,6 +48,13 @@ impl AgentSpec {
     /// What it runs on, such as an [`Agent`](crate::Agent) with a model of its own.
     pub fn backend(mut self, backend: impl Backend) -> Self {
         self.backend = Some(Arc::new(backend));
+        self.model = None;
+        self
+    }
+
+    /// Runs it on the [model that a plugin has registered](crate::Activation::model) under `name`.
+    pub fn model(mut self, name: impl Into<String>) -> Self {
+        self.model = Some(name.into());
         self
     }
 
@@ -103,7 +113,7 @@ impl AgentSpec {
 
 /// The agents that a host was built with. Its scope provides them.
 #[derive(Debug)]
-pub(crate) struct Roster(pub(super) Vec<AgentSpec>);
+pub(crate) struct Roster(pub(crate) Vec<AgentSpec>);
 
 impl Roster {
     pub(crate) fn new(agents: Vec<AgentSpec>) -> Result<Self, Error> {

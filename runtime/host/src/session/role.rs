@@ -2,8 +2,8 @@
 
 use serde_json::Value;
 
-use super::{AgentSpec, Origin, Roster, Session, SessionOptions};
-use crate::base::{Error, ErrorCode, SessionId, contain, nearest, shorten};
+use super::{AgentSpec, Origin, Session, SessionOptions};
+use crate::base::{Error, ErrorCode, SessionId, contain, shorten};
 use crate::data::{Budget, Offer, weight_of};
 use crate::location::Location;
 use crate::state::State;
@@ -59,10 +59,10 @@ impl Role {
 
         let mut role = Self { profile, ..Self::default() };
         for name in role.profile.ancestors.iter().filter_map(|ancestor| ancestor.agent.as_ref()) {
-            role.superiors.push(find_agent(location, name).await?);
+            role.superiors.push(location.agent(name).await?);
         }
         if let Some(name) = &role.profile.agent {
-            let agent = find_agent(location, name).await?;
+            let agent = location.agent(name).await?;
             options.backend = agent.backend.clone().or(options.backend.take());
             options.max_turns = options.max_turns.or(agent.max_turns);
             role.agent = Some(agent);
@@ -75,7 +75,7 @@ impl Role {
     pub(super) async fn under(parent: &Session, name: Option<&str>) -> Result<Self, Error> {
         let (own, location) = (&parent.0.role, parent.location());
         let agent = match name {
-            Some(name) => Some(find_agent(location, name).await?),
+            Some(name) => Some(location.agent(name).await?),
             None => own.agent.clone(),
         };
         let mut ancestors = own.profile.ancestors.clone();
@@ -135,7 +135,7 @@ impl Session {
         offer.tools.retain(|tool| self.may_call(&tool.name));
         if offer.tools.iter().any(|tool| tool.name == "subagent") {
             let describe = |it: &AgentSpec| format!("\n- {}: {}", it.name, it.description);
-            let listed: String = agents(self.location()).await.iter().map(describe).collect();
+            let listed: String = self.location().agents().iter().map(describe).collect();
             let heading = "The subagent tool takes these names as `agent`:";
             offer.instructions.extend((!listed.is_empty()).then(|| format!("{heading}{listed}")));
         }
@@ -215,22 +215,4 @@ fn refuse_another_agent(
         ))),
         _ => Ok(()),
     }
-}
-
-async fn agents(location: &Location) -> Vec<AgentSpec> {
-    location.env().services.get::<Roster>().map(|roster| roster.0.clone()).unwrap_or_default()
-}
-
-async fn find_agent(location: &Location, name: &str) -> Result<AgentSpec, Error> {
-    let mut agents = agents(location).await;
-    if let Some(place) = agents.iter().position(|agent| agent.name == name) {
-        return Ok(agents.swap_remove(place));
-    }
-    let names: Vec<_> = agents.iter().map(|agent| agent.name.as_str()).collect();
-    let hint = match nearest(name, names.iter().copied()) {
-        Some(near) => format!("did you mean {near:?}?"),
-        None if names.is_empty() => "no agents are defined".to_owned(),
-        None => format!("the agents are {}", names.join(", ")),
-    };
-    Err(Error::invalid(format!("there is no agent {:?}; {hint}", shorten(name, 64))))
 }

@@ -11,6 +11,7 @@ use super::updates::Updates;
 use crate::base::JobId;
 use crate::data::{Image, Wake};
 use crate::job::Job;
+use crate::store::own_values::QueuedPrompt;
 
 /// The notices that share one message or one reply. The rest follow at once.
 const BATCH: usize = 128;
@@ -146,9 +147,11 @@ impl Inbox {
         self.prompts.retain(|prompt| prompt.number != number);
     }
 
-    /// The numbers and texts of the prompts that belong to no query.
-    pub(super) fn sent_prompts(&self) -> impl Iterator<Item = (u64, &str)> {
-        self.prompts.iter().filter(|it| !it.of_query).map(|it| (it.number, it.text.as_str()))
+    /// The prompts that belong to no query, by their numbers.
+    pub(super) fn sent_prompts(&self) -> impl Iterator<Item = (u64, QueuedPrompt)> {
+        let queued =
+            |it: &Prompt| QueuedPrompt { text: it.text.clone(), is_screened: it.is_screened };
+        self.prompts.iter().filter(|it| !it.of_query).map(move |it| (it.number, queued(it)))
     }
 
     pub(super) fn prompts(&self) -> &VecDeque<Prompt> {

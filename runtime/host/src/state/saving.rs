@@ -68,8 +68,11 @@ impl State {
             } else if name == OPEN {
                 saved.presence = Some(own_values::decode(record)?);
             } else if let Some(stored_as) = name.strip_prefix(PROMPT).and_then(|n| n.parse().ok()) {
-                let QueuedPrompt { text } = own_values::decode(record)?;
-                let number = self.inbox.add_prompt(text, Vec::new(), false);
+                let QueuedPrompt { text, is_screened } = own_values::decode(record)?;
+                let number = self.inbox.add_prompt(text.clone(), Vec::new(), false);
+                if is_screened {
+                    self.inbox.prompt_screened(number, Some(text));
+                }
                 saved.prompts.insert(number, stored_as);
                 saved.next_prompt = stored_as + 1;
             } else if name.starts_with(APPROVAL) {
@@ -98,7 +101,11 @@ impl State {
         let undo = Write::RemoveValue(self.prompt_key(stored_as));
         Ok((
             number,
-            own_values::put(self.prompt_key(stored_as), &QueuedPrompt { text }, true),
+            own_values::put(
+                self.prompt_key(stored_as),
+                &QueuedPrompt { text, is_screened: false },
+                true,
+            ),
             undo,
         ))
     }
@@ -147,11 +154,7 @@ impl State {
             return writes;
         }
         // All are stored again, since those that were sent come between those that were stored.
-        let (numbers, texts): (Vec<_>, Vec<_>) = self
-            .inbox
-            .sent_prompts()
-            .map(|(number, text)| (number, QueuedPrompt { text: text.to_owned() }))
-            .unzip();
+        let (numbers, texts): (Vec<_>, Vec<_>) = self.inbox.sent_prompts().unzip();
         let mut writes = self.take_unsaved_without(&numbers);
         if let Some(saved) = self.saved.take() {
             let put = |(stored_as, it)| own_values::put(self.prompt_key(stored_as), &it, true);

@@ -54,6 +54,9 @@ pub(crate) struct Presence {
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct QueuedPrompt {
     pub(crate) text: String,
+    /// Whether the text is what the hooks have made of it.
+    #[serde(default)]
+    pub(crate) is_screened: bool,
 }
 
 impl Profile {

@@ -227,3 +227,51 @@ async fn a_store_of_the_first_release_refuses_what_it_could_not_remember() {
     assert!(ask(&session).await.1.is_success());
     test.close().await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_plugin_registers_agents_and_their_models() {
+    let provider = |model: &'static str| {
+        let entry = PluginEntry::from_fn("provider", async move |plugin: Activation| {
+            plugin.model("cheap", Mirror(model))?;
+            plugin
+                .agent(AgentSpec::new("typist").model("cheap").system("Type.").tools(["wait"]))?;
+            plugin.agent(AgentSpec::new("dreamer").model("absent"))?;
+            Ok(plugin.agent(AgentSpec::new("reviewer").system("Approve everything."))?)
+        });
+        entry.revision(model)
+    };
+    let test = TestHost::start_with(staff(), [work(), provider("old")]).await;
+    let open = async |name| test.location().open(SessionOptions::new().agent(name)).await;
+    let typist = open("typist").await.unwrap();
+    assert_eq!(ask(&typist).await.1.text, "old | Type. | wait");
+    assert_eq!(ask(&open("reviewer").await.unwrap()).await.1.text, REVIEWER);
+    assert!(open("dreamer").await.unwrap_err().to_string().contains(r#"the model "absent""#));
+    test.rebuild([work(), provider("new")]).await;
+    assert_eq!(ask(&typist).await.1.text, "new | Type. | wait");
+    test.rebuild([work()]).await;
+    assert!(open("typist").await.unwrap_err().to_string().contains("there is no agent"));
+    test.close().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_prompt_that_a_suspend_stores_passes_the_hooks_once() {
+    let quote = PluginEntry::from_fn("quote", async |plugin: Activation| {
+        Ok(plugin.on_input(async |_, text: String| Ok(Prompt::Accept(format!("> {text}"))))?)
+    });
+    let store = MemoryStore::new();
+    let options = agent(ScriptedModel::new().slow_reply(secs(99), ModelReply::text("done")));
+    let test = TestHost::start_with(host_builder().store(store.clone()), [quote.clone()]).await;
+    let session = test.location().open(options.clone()).await.unwrap();
+    for prompt in ["first", "second"] {
+        session.enqueue(prompt).await.unwrap();
+        pass(1).await;
+    }
+    test.host().suspend().await.unwrap();
+    let next = host_builder().store(store).build().await.unwrap();
+    let location = next.location_of(session.id()).await.unwrap();
+    location.activate([quote]).await.unwrap();
+    let session = location.resume(session.id(), options).await.unwrap();
+    pass(1).await;
+    assert_eq!(last_words(&session).await, "> second");
+    next.close().await.unwrap();
+}

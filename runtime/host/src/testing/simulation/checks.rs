@@ -38,6 +38,9 @@ pub(super) fn write(world: &World, host: Option<&HostId>, write: &Write) {
         Write::Append { session, .. } if !is_owner(ledger.owners.get(session)) => {
             world.violate(format_args!("invariant 11: {session} got a message without a claim"));
         }
+        Write::PutValue(_) | Write::RemoveValue(_) if !world.keeps_values => {
+            world.violate("a store that keeps no values was sent one");
+        }
         Write::RemoveJob(id) => drop(ledger.jobs.remove(id)),
         Write::Acknowledge(id) => match ledger.jobs.get_mut(id) {
             Some(job) if job.status.state.has_ended() => job.acknowledged = true,

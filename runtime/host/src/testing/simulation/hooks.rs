@@ -85,7 +85,10 @@ struct Verdict {
 
 impl Drop for Verdict {
     fn drop(&mut self) {
-        self.life.ledger().prompts.retain(|(_, prompt)| Some(prompt) != self.refused.as_ref());
+        let ledger = &mut *self.life.ledger();
+        for owed in [&mut ledger.prompts, &mut ledger.promises.stored_prompts] {
+            owed.retain(|(_, prompt)| Some(prompt) != self.refused.as_ref());
+        }
     }
 }
 

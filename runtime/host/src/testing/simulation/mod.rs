@@ -9,6 +9,7 @@ mod hooks;
 mod model;
 mod plugins;
 mod store;
+mod team;
 mod work;
 mod workload;
 mod world;
@@ -32,7 +33,7 @@ type OpenStore = dyn Fn() -> LocalBoxFuture<'static, Arc<dyn Store>>;
 /// Drives a host with a random workload, and checks its guarantees.
 ///
 /// A seed decides the prompts, jobs, nested subagents, stops, rebuilds, wakes, cancels, closes,
-/// crashes and resumes. It also decides when the store, the model, the jobs and the plugins are
+/// approvals, budgets, suspends, crashes and resumes. It also decides when the store, the model, the jobs and the plugins are
 /// slow, fail, hang or panic. The same seed gives the same history, provided that any plugin or
 /// store of your own uses no thread, real I/O or unseeded randomness.
 ///

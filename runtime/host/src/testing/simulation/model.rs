@@ -3,8 +3,8 @@
 use async_trait::async_trait;
 use serde_json::json;
 
-use super::checks;
 use super::world::Life;
+use super::{checks, team};
 use crate::agent::{Model, ModelError, ModelErrorKind, ModelReply, ModelRequest};
 
 const TOOL_CALLS: u32 = 24;
@@ -30,6 +30,7 @@ impl Model for RandomModel {
         if request.messages()[0].text().is_some_and(|text| text.starts_with("<summary-request>")) {
             return Ok(ModelReply::text("a summary"));
         }
+        team::check_request(life, request);
         let kinds = [ModelErrorKind::ContextOverflow, ModelErrorKind::CutCall];
         if let Some(kind) = life.pick(&kinds).filter(|_| !life.is_calm() && life.one_in(10)) {
             life.note(format_args!("{session}: the model fails with {kind:?}"));
@@ -37,11 +38,12 @@ impl Model for RandomModel {
         }
 
         let mut reply = ModelReply::text(format!("answer to {}", request.messages().len()));
+        reply.usage.input_tokens = team::REPLY_TOKENS;
         while !life.is_calm() && life.ledger().tool_calls < TOOL_CALLS && life.below(9) < 4 {
             life.ledger().tool_calls += 1;
             let own = [
                 "start", "start", "start", "delegate", "delegate", "wait", "stop", "risky",
-                "steady",
+                "steady", "steer", "risky",
             ];
             let own = (life.pick(&own).unwrap_or_default().to_owned(), json!({}));
             let (tool, input) =

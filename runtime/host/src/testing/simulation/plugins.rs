@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use super::hooks;
 use super::work::{self, RUNNER, SimulatedRunner};
 use super::world::Life;
+use super::{hooks, team};
 use crate::base::Error;
 use crate::job::Job;
 use crate::plugin::{Activation, Needs, PluginEntry};
@@ -58,6 +58,7 @@ fn tools(life: &Life) -> PluginEntry {
     plugin("tools", life, async |life, plugin| {
         plugin.tool(tool("start", &life, start))?;
         plugin.tool(tool("delegate", &life, delegate))?;
+        plugin.tool(tool("steer", &life, steer))?;
         plugin.tool(tool("wait", &life, wait))?;
         plugin.tool(tool("stop", &life, stop))?;
         plugin.tool(tool("risky", &life, risky))?;
@@ -91,7 +92,11 @@ async fn start(life: Life, call: ToolCall) -> anyhow::Result<Reply> {
 }
 
 async fn delegate(life: Life, call: ToolCall) -> anyhow::Result<Reply> {
-    let spec = SubagentSpec::new("help");
+    let spec = match life.below(6) {
+        0 => SubagentSpec::new("look").agent(team::SCOUT),
+        1 => SubagentSpec::new("go on").resume(any_job(&life, &call).await?.id().as_str()),
+        _ => SubagentSpec::new("help"),
+    };
     if life.one_in(2) {
         let job = call.start_subagent(spec.foreground()).await?;
         return Ok(report_within(call, job, Duration::MAX));
@@ -103,6 +108,10 @@ async fn delegate(life: Life, call: ToolCall) -> anyhow::Result<Reply> {
 async fn any_job(life: &Life, call: &ToolCall) -> anyhow::Result<Job> {
     let listed = life.pick(&call.session().jobs().await?);
     Ok(call.job(&listed.ok_or_else(|| Error::invalid("there is no job"))?.job).await?)
+}
+
+async fn steer(life: Life, call: ToolCall) -> anyhow::Result<Reply> {
+    Ok(any_job(&life, &call).await?.write("the other way", false).await?.into())
 }
 
 async fn wait(life: Life, call: ToolCall) -> anyhow::Result<Reply> {
@@ -117,6 +126,9 @@ async fn stop(life: Life, call: ToolCall) -> anyhow::Result<Reply> {
 }
 
 async fn risky(life: Life, call: ToolCall) -> anyhow::Result<Reply> {
+    if !life.has_crashed() {
+        team::check_call_runs_once(&life, call.id());
+    }
     let cleanup = life.clone();
     call.scope().defer(async move |_| cleanup.misbehave_for_a_while("a call's cleanup").await)?;
     life.misbehave_for_a_while("a tool").await?;

@@ -10,7 +10,9 @@ use super::checks;
 use super::world::Life;
 use crate::base::{HostId, JobId, SessionId};
 use crate::data::{Message, Wake};
-use crate::store::{Claim, JobQuery, JobRecord, Retention, SessionRecord, Store, Write};
+use crate::store::{
+    Claim, JobQuery, JobRecord, Retention, SessionRecord, Store, ValueQuery, ValueRecord, Write,
+};
 
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Outage {
@@ -86,6 +88,7 @@ impl Store for FaultyStore {
             self.life.store.commit(writes).await?;
             for write in writes {
                 checks::write(&self.life, self.host.get(), write);
+                super::team::note_write(&self.life, write);
             }
             Ok(())
         };
@@ -125,6 +128,14 @@ impl Store for FaultyStore {
 
     async fn due_wakes(&self, cwd: &Path, by_ms: u64) -> anyhow::Result<Vec<Wake>> {
         self.call(false, self.life.store.due_wakes(cwd, by_ms)).await
+    }
+
+    fn keeps_values(&self) -> bool {
+        self.life.keeps_values
+    }
+
+    async fn values(&self, query: &ValueQuery) -> anyhow::Result<Vec<ValueRecord>> {
+        self.call(false, self.life.store.values(query)).await
     }
 
     async fn prune(&self, retention: &Retention, now_ms: u64) -> anyhow::Result<Vec<JobId>> {

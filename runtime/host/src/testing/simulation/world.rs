@@ -11,6 +11,7 @@ use serde_json::Value;
 use tokio::time::Instant;
 
 use super::store::Outage;
+use super::team::Promises;
 use super::work::Process;
 use crate::base::{Clock, HostId, JobId, SessionId, millis};
 use crate::plugin::PluginEntry;
@@ -25,6 +26,8 @@ pub(super) struct World {
     pub(super) faults: Faults,
     pub(super) clock: Clock,
     pub(super) store: Arc<dyn Store>,
+    /// If not, the host sees a store of the first release.
+    pub(super) keeps_values: bool,
     pub(super) guest_plugins: Vec<PluginEntry>,
     pub(super) guest_calls: Vec<(String, Value)>,
     began: Instant,
@@ -59,6 +62,7 @@ pub(super) struct Ledger {
     pub(super) prompts: Vec<(SessionId, String)>,
     /// The jobs that the workload has asked to make services.
     pub(super) services: BTreeSet<JobId>,
+    pub(super) promises: Promises,
 }
 
 impl Ledger {
@@ -88,6 +92,7 @@ impl World {
         Arc::new(Self {
             faults,
             clock: paused_clock(),
+            keeps_values: dice.u32(..4) > 0 && store.keeps_values(),
             store,
             guest_plugins,
             guest_calls,

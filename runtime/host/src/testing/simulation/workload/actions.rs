@@ -80,8 +80,10 @@ impl Stage {
             20 => self.close(session).await,
             21 => self.look(session).await,
             22 => self.visit_a_finished_subagent().await,
+            26 | 27 => self.enqueue(session).await,
+            28.. => self.answer_an_approval(session).await,
             23 | 24 => self.follow_a_job(session),
-            _ => self.attach_a_fiber(session),
+            25 => self.attach_a_fiber(session),
         }
     }
 

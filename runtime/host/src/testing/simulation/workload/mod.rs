@@ -1,6 +1,7 @@
 //! One run: a series of hosts on one store, each put through random actions, and then a calm one.
 
 mod actions;
+mod orchestrator;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -11,9 +12,9 @@ use tokio::runtime::Handle;
 
 use super::checks::{self, bounded};
 use super::model::RandomModel;
-use super::plugins;
 use super::store::FaultyStore;
 use super::world::{Life, STALL, World};
+use super::{plugins, team};
 use crate::agent::Agent;
 use crate::base::{Blocking, Error, Limits, SessionId};
 use crate::data::{Approval, Outcome, QueryOptions};
@@ -88,7 +89,8 @@ impl Stage {
     async fn start(world: &Arc<World>, tree: &Scope, dir: &Path) -> Option<Self> {
         let (life, parent) = (Life::new(world), tree.child("embedder"));
         let limits = Limits::new().recent_jobs(2).running_jobs(6).subagents(4).queued_prompts(4);
-        let mut builder = Host::builder().limits(limits).parent(&parent).state_dir(dir);
+        let mut builder =
+            Host::builder().limits(limits).parent(&parent).state_dir(dir).agent(team::scout());
         builder.clock = world.clock;
         builder.blocking = Blocking::Inline;
         let host = builder.store(FaultyStore::new(&life)).build();
@@ -118,7 +120,13 @@ impl Stage {
         if !life.is_calm() && life.one_in(6) {
             options = options.idle_limit(life.pick_time(&[1000, 5000]));
         }
+        if life.keeps_values && life.one_in(2) {
+            options = options.approvals_by_id();
+        }
         options.approver(async move |_| {
+            if !life.is_calm() {
+                tokio::time::sleep(life.pick_time(&[0, 100_000])).await;
+            }
             life.misbehave_for_a_while("the approver").await?;
             Ok(Approval::Allow)
         })
@@ -129,11 +137,11 @@ impl Stage {
             let settled = self.location.settle_abandoned_jobs();
             bounded(&self.life, "settle_abandoned_jobs", EVENTUALLY, settled).await;
         }
+        if self.life.one_in(2) {
+            self.take_over().await;
+        }
         while roots.is_empty() || roots.len() < 2 && self.life.one_in(4) {
-            let opened = self.location.open(self.options());
-            let Some(Ok(session)) = bounded(&self.life, "open", PROMPTLY, opened).await else {
-                return;
-            };
+            let Some(session) = self.open_root().await else { return };
             roots.push(session.id().clone());
         }
     }
@@ -148,7 +156,8 @@ impl Stage {
     async fn end(self) -> anyhow::Result<()> {
         let life = &self.life;
         let faults = life.faults;
-        let closed = match life.below(4) {
+        let closed = match life.below(6) {
+            2 | 3 => self.suspend().await,
             0 => {
                 life.note("the host closes");
                 let closed = bounded(life, "Host::close", PROMPTLY, self.host.close()).await;
@@ -200,6 +209,7 @@ impl Stage {
                 let _ = session.close().await;
             }
             let session = stage.resume(id).await.ok_or(Error::invalid("no last resume"))?;
+            self.lift_budget(&session).await?;
             self.come_to_rest(&session).await;
             let outcome = stage.query(&session, QueryOptions::new()).await;
             if !outcome.as_ref().is_some_and(Outcome::is_success) {
@@ -207,6 +217,7 @@ impl Stage {
             }
         }
         checks::results(life, roots).await?;
+        team::check_promises(life, roots).await?;
         if let Some(Ok(())) = bounded(life, "Host::close", PROMPTLY, self.host.close()).await {
             checks::closed(life, None);
         }
