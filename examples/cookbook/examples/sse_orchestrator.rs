@@ -98,7 +98,7 @@ async fn main() -> anyhow::Result<()> {
         http.post(&url).body(approval.as_str().unwrap_or_default().to_owned()).send().await?;
         assert_eq!(next_of("tool_result", &http, &url).await?["output"]["text"], "built\n");
         assert_eq!(
-            scopetree_control::Client::new(state.path())?.look(Duration::MAX).await?.len(),
+            scopetree_control::Client::new(state.path())?.hosts(Duration::MAX).await?.len(),
             1
         );
         Ok(())

@@ -53,7 +53,7 @@ impl Approver {
         let (reply, described) = oneshot::channel();
         self.questions.send((request, reply)).await?;
         let mut question = described.await?;
-        let always = format!("Always allow {}", StandingApprovals::extent(&call));
+        let always = format!("Always allow {}", StandingApprovals::describe(&call));
         let always = PermissionOption::new(ALWAYS, always, PermissionOptionKind::AllowAlways);
         let options = [
             Some(PermissionOption::new(ALLOW, "Allow", PermissionOptionKind::AllowOnce)),

@@ -8,7 +8,6 @@ use anyhow::{Context, anyhow};
 use futures::StreamExt;
 use scopetree_host::{HostId, HostSnapshot, JobId};
 use serde::de::DeserializeOwned;
-use tokio::time::timeout;
 
 use super::protocol::{self, REPLY_BYTES, Reply, Request, Stopped};
 use super::socket::{Directory, Stream};
@@ -24,11 +23,11 @@ pub struct Client(Option<Directory>);
 /// A host that is alive, and what it says of itself.
 #[derive(Debug)]
 #[non_exhaustive]
-pub struct Sighting {
+pub struct RunningHost {
     /// The host.
     pub host: HostId,
     /// Its process, unless that is in another PID namespace.
-    pub pid: Option<i32>,
+    pub pid: Option<u32>,
     /// What it is doing, or why it has not said.
     pub snapshot: anyhow::Result<HostSnapshot>,
 }
@@ -45,20 +44,21 @@ impl Client {
     }
 
     /// Asks all hosts at once, and gives each `patience` to answer. They are sorted by process id.
-    pub async fn look(&self, patience: Duration) -> anyhow::Result<Vec<Sighting>> {
+    pub async fn hosts(&self, timeout: Duration) -> anyhow::Result<Vec<RunningHost>> {
         let Some(directory) = &self.0 else { return Ok(Vec::new()) };
         let mut hosts = directory.hosts().context("cannot list the control sockets")?;
         hosts.sort();
         let look = async |host: HostId| {
             let (pid, snapshot) = match directory.connect(&host).await.transpose()? {
-                Ok((stream, pid)) => (pid, ask(stream, Request::Snapshot, patience).await),
+                Ok((stream, pid)) => (pid, ask(stream, Request::Snapshot, timeout).await),
                 Err(error) => (None, Err(error.into())),
             };
-            Some(Sighting { host, pid, snapshot })
+            let pid = pid.and_then(|pid| u32::try_from(pid).ok());
+            Some(RunningHost { host, pid, snapshot })
         };
         let all = futures::stream::iter(hosts).map(look).buffered(HOSTS_AT_ONCE);
         let mut seen: Vec<_> = all.filter_map(std::future::ready).collect().await;
-        seen.sort_by_key(|sighting| sighting.pid);
+        seen.sort_by_key(|running| running.pid);
         Ok(seen)
     }
 
@@ -86,7 +86,7 @@ async fn ask<T: DeserializeOwned>(
         protocol::send(&mut stream, request).await?;
         protocol::receive(&mut stream, REPLY_BYTES).await
     };
-    match timeout(patience, exchange).await {
+    match tokio::time::timeout(patience, exchange).await {
         Ok(Ok(Reply::Ok(answer))) => Ok(answer),
         Ok(Ok(Reply::Error(message))) => Err(anyhow!(message)),
         Ok(Err(error)) => Err(error),

@@ -13,10 +13,10 @@
 //! scopetree_control::serve(host.scope(), host.clone(), state)?;
 //!
 //! let client = scopetree_control::Client::new(state)?;
-//! let seen = client.look(std::time::Duration::from_secs(30)).await?;
+//! let seen = client.hosts(std::time::Duration::from_secs(30)).await?;
 //! assert_eq!(seen[0].snapshot.as_ref().unwrap().host, *host.id());
 //! host.close().await?;
-//! assert!(client.look(std::time::Duration::from_secs(30)).await?.is_empty());
+//! assert!(client.hosts(std::time::Duration::from_secs(30)).await?.is_empty());
 //! # Ok(()) }
 //! ```
 //!
@@ -46,7 +46,7 @@ mod server;
 #[cfg_attr(windows, path = "pipe.rs")]
 mod socket;
 
-pub use self::client::{Client, Sighting};
+pub use self::client::{Client, RunningHost};
 pub use self::protocol::Stopped;
 pub use self::server::serve;
 

@@ -123,7 +123,7 @@ impl LlmBuilder {
 
     /// The model's context size in tokens, which tells the agent when to compact.
     /// The default comes from a built-in catalogue, if that lists the model.
-    pub fn context(mut self, tokens: u64) -> Self {
+    pub fn context_size(mut self, tokens: u64) -> Self {
         self.context = Some(tokens);
         self
     }

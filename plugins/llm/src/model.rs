@@ -95,7 +95,7 @@ impl Model for Llm {
                     Next::Wait(delay, note) => (delay, note),
                 },
             };
-            request.retry(&format!("{message}{note}")).await;
+            request.report_retry(&format!("{message}{note}")).await;
             tokio::time::sleep(delay).await;
         }
     }

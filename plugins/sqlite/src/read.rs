@@ -61,8 +61,8 @@ pub(crate) fn sessions(
         query.cwd.as_deref().map(Path::to_string_lossy),
         after_ms.map_or(i64::MAX, int),
         after_id.as_deref().unwrap_or_default(),
-        query.without_conversation,
-        query.with_conversation,
+        query.has_conversation == Some(false),
+        query.has_conversation == Some(true),
         query.with_pending_jobs,
         query.newest.map_or(-1, int),
     ];

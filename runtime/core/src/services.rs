@@ -75,7 +75,7 @@ impl Services {
 
     /// The services of this map that `base` lacks, or has another value for.
     #[must_use]
-    pub fn added_to(&self, base: &Services) -> Self {
+    pub fn difference(&self, base: &Services) -> Self {
         let is_new = |service: &&Service| {
             base.lookup(service.key).is_none_or(|old| !Arc::ptr_eq(&old.value, &service.value))
         };

@@ -38,7 +38,7 @@ async fn the_token_limit_fits_a_small_context_and_beats_the_body() {
     let unlisted = || Llm::builder("anthropic::local").base_url(provider.url()).key(KEY);
     let in_body = || unlisted().body_field("max_tokens", 9.into());
     for (llm, limit) in
-        [(unlisted().context(8000), 1600), (in_body(), 9), (in_body().max_tokens(7), 7)]
+        [(unlisted().context_size(8000), 1600), (in_body(), 9), (in_body().max_tokens(7), 7)]
     {
         ask_once(llm).await.answer();
         assert_eq!(provider.requests().pop().unwrap().body["max_tokens"], limit);
@@ -49,7 +49,7 @@ async fn the_token_limit_fits_a_small_context_and_beats_the_body() {
 async fn a_prompt_that_exceeds_the_stated_context_is_sent_whole_with_one_warning() {
     let call = Answer::call("echo", json!({}));
     let provider = Provider::script([call, Answer::text("here")]);
-    let chat = Chat::open(llm_at(Format::OpenAi, &provider.url()).context(1000)).await;
+    let chat = Chat::open(llm_at(Format::OpenAi, &provider.url()).context_size(1000)).await;
     let said = chat.ask(&"many words ".repeat(2000)).await;
     assert_eq!(said.answer(), "here");
     let [warning] = &said.warnings[..] else { panic!("{:?}", said.warnings) };
@@ -83,7 +83,7 @@ fn bad_options_are_named_and_secrets_are_not() {
 fn bad_settings_are_named() {
     let llm = || llm_at(Format::OpenAi, "http://127.0.0.1/v1");
     let cases = [
-        (llm().context(0), "context size"),
+        (llm().context_size(0), "context size"),
         (llm().price(Price::per_million(f64::NAN, 1.0)), "a price"),
         (llm().header("no name", "x"), "\"no name\""),
         (llm().header("x-team", "secret\nmore"), "x-team"),

@@ -161,7 +161,7 @@ impl BackendArgs {
             llm = llm.max_tokens(tokens.get());
         }
         if let Some(tokens) = self.context.filter(|_| answers_prompt) {
-            llm = llm.context(tokens.get().into());
+            llm = llm.context_size(tokens.get().into());
         }
         if let Some(timeout) = self.stall_timeout {
             llm = llm.stall_timeout(timeout);

@@ -65,7 +65,7 @@ impl ModelSettings {
             llm = llm.base_url(url);
         }
         if let Some(tokens) = context {
-            llm = llm.context(tokens.get().into());
+            llm = llm.context_size(tokens.get().into());
         }
         if let Some(prices) = price {
             let price = Price::per_million(prices.input, prices.output)

@@ -176,8 +176,10 @@ impl ServerHandler for Handler {
     ) -> Result<CallToolResponse, ErrorData> {
         let tool = request.name.clone();
         let answer = self.call(request, &context).await.and_then(|(result, receipt)| {
-            let images =
-                reply::images_of(&result).iter().map(Image::bytes).fold(0, usize::saturating_add);
+            let images = reply::images_of(&result)
+                .iter()
+                .map(Image::byte_len)
+                .fold(0, usize::saturating_add);
             let bytes = weight(&result.output).saturating_add(images);
             let memory = self.reserve(bytes, "the call was made but its result was dropped")?;
             Ok((result, Some(receipt), Some(memory)))

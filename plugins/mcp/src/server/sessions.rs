@@ -28,7 +28,8 @@ impl Sessions {
             && let Some(Value::Array(jobs)) = result.output.get_mut("jobs")
         {
             let running: Vec<_> = self.inherited.iter().flat_map(Session::live_jobs).collect();
-            let running = futures::future::join_all(running.iter().map(|job| job.look())).await;
+            let running =
+                futures::future::join_all(running.iter().map(|job| job.status_async())).await;
             jobs.splice(..0, running.into_iter().map(|status| json!(status)));
         }
         (result, receipt)

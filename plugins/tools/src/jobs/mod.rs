@@ -132,7 +132,7 @@ async fn stop(call: ToolCall, arguments: StopArguments) -> anyhow::Result<Reply>
         let grace = arguments.grace.map_or(DEFAULT_GRACE, Duration::from);
         let limit = grace.saturating_add(STOP_PATIENCE);
         let Ok(stopped) = tokio::time::timeout(limit, job.stop(grace)).await else {
-            return Err(unrecorded(&job.look().await, limit).into());
+            return Err(unrecorded(&job.status_async().await, limit).into());
         };
         let mut reply = json!(JobReport::unread(&call, &job).await);
         reply["outcome"] = json!(stopped.outcome);

@@ -150,10 +150,12 @@ impl JobReport {
 
     pub(super) async fn read(call: &ToolCall, job: &Job, part: Part, max_bytes: usize) -> Self {
         // The status comes first: if that shows an ending, the output is complete.
-        let (status, output) = (job.look().await, job.output());
+        let (status, output) = (job.status_async().await, job.output());
         let mut report = Self::empty(status, output.log_path());
         match report.fill(call.session(), job, &*output, part, max_bytes).await {
-            Ok(()) if report.status.state.has_ended() => report.status = call.look(job).await,
+            Ok(()) if report.status.state.has_ended() => {
+                report.status = call.report_async(job).await
+            }
             Ok(()) => {}
             // What a command or a stop did must still be told.
             Err(error) => report.output_error = Some(format!("{error:#}")),

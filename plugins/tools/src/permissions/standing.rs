@@ -15,7 +15,7 @@ use super::Permissions;
 /// use scopetree_tools::{Permissions, StandingApprovals};
 ///
 /// let shell = |command| ToolUse::new("shell", json!({ "command": command }));
-/// let mut approvals = StandingApprovals::default();
+/// let mut approvals = StandingApprovals::new();
 /// approvals.add(shell("git log -3"));
 /// assert!(approvals.covers(&shell("git log -5"), &Permissions::new()));
 /// assert!(!approvals.covers(&shell("git push"), &Permissions::new()));
@@ -30,6 +30,11 @@ pub struct StandingApprovals {
 }
 
 impl StandingApprovals {
+    /// No approvals.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
     /// Whether `call` needs no question. A script's commands may be allowed partly by `rules`.
     pub fn covers(&self, call: &ToolUse, rules: &Permissions) -> bool {
         let Some(script) = as_shell_call(call) else { return self.tools.contains(&call.tool) };
@@ -38,7 +43,7 @@ impl StandingApprovals {
     }
 
     /// What [`add`](Self::add) would allow, in words for the question.
-    pub fn extent(call: &ToolUse) -> String {
+    pub fn describe(call: &ToolUse) -> String {
         match as_shell_call(call).map(|script| Permissions::rules_for(&script)) {
             None => call.tool.clone(),
             Some(rules) if rules.is_empty() => "this exact call".to_owned(),

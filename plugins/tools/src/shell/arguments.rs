@@ -112,7 +112,9 @@ impl ShellArguments {
         let in_foreground = if self.in_background() { Duration::ZERO } else { wait };
         let first_update = triggers.follow(session, &job, in_foreground);
         if self.in_background() {
-            return Reply::later(async move { Ok(JobReport::as_started(&job, job.look().await)) });
+            return Reply::later(async move {
+                Ok(JobReport::as_started(&job, job.status_async().await))
+            });
         }
         Reply::later(async move {
             tokio::select! {

@@ -62,7 +62,7 @@ impl Agent {
     }
 
     /// Compacts as if the model's context held this many tokens, whatever the model says.
-    pub fn context(mut self, tokens: u64) -> Self {
+    pub fn context_size(mut self, tokens: u64) -> Self {
         self.context = Some(tokens);
         self
     }

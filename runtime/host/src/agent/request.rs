@@ -128,7 +128,7 @@ impl<'a> ModelRequest<'a> {
     }
 
     /// Says that the call is made again, and why. The text that was shown so far is void.
-    pub async fn retry(&self, message: &str) {
+    pub async fn report_retry(&self, message: &str) {
         self.warn(message).await;
         if let Some(link) = self.link {
             self.streamed.store(false, Ordering::Relaxed);

@@ -39,7 +39,7 @@ impl Image {
     }
 
     /// The size of its file.
-    pub fn bytes(&self) -> usize {
+    pub fn byte_len(&self) -> usize {
         self.bytes
     }
 

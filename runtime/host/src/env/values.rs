@@ -42,6 +42,7 @@ impl Env {
     }
 
     pub(crate) async fn value(&self, key: &ValueKey) -> Result<Option<Value>, Error> {
-        Ok(self.values(&ValueQuery::exact(key)).await?.pop().map(|record| record.value))
+        let query = ValueQuery::Exact(key.clone());
+        Ok(self.values(&query).await?.pop().map(|record| record.value))
     }
 }

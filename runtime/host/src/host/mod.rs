@@ -204,8 +204,8 @@ impl HostBuilder {
 
     /// Puts prompts, answers, and tools' arguments and results into the `tracing` spans of the
     /// target `scopetree_host::trace`. By default those have only names, ids and counts.
-    pub fn trace_content(mut self, is_wanted: bool) -> Self {
-        self.traces_content = is_wanted;
+    pub fn trace_content(mut self, enabled: bool) -> Self {
+        self.traces_content = enabled;
         self
     }
 

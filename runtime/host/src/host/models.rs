@@ -55,7 +55,7 @@ impl Model for ByName {
         let cut_off = format!("a rebuild cut off the call of model {:?}", self.name);
         for attempt in 0..ROUNDS {
             if attempt > 0 {
-                request.retry(&cut_off).await;
+                request.report_retry(&cut_off).await;
             }
             let gate = request.session().location().gate();
             let lease = gate.enter(None, |plugins| demand(plugins, &self.name)).await;

@@ -134,14 +134,14 @@ impl Job {
 
     /// Its status now. Looking acknowledges nothing; see [`ToolCall::report`](crate::ToolCall::report).
     ///
-    /// It counts live processes on the caller's thread. Async code should call [`look`](Self::look).
+    /// It counts live processes on the caller's thread. Async code should call [`status_async`](Self::status_async).
     pub fn status(&self) -> JobStatus {
         let work = self.0.state.read(|state| state.work.clone());
         self.status_with(work.map(|work| work.progress()).unwrap_or_default())
     }
 
     /// Like [`status`](Self::status), and counts its processes off the runtime's threads.
-    pub async fn look(&self) -> JobStatus {
+    pub async fn status_async(&self) -> JobStatus {
         let work = self.0.state.read(|state| state.work.clone()).filter(|work| !work.is_future());
         let Some(work) = work else { return self.status_with(Progress::default()) };
         let progress = within(self.0.stop_deadline, self.0.blocking.run(move || work.progress()));
@@ -193,7 +193,7 @@ impl Job {
     /// a detached job whose session has closed.
     pub async fn ended(&self) -> JobStatus {
         self.0.state.until(|state| !state.observed).await;
-        self.look().await
+        self.status_async().await
     }
 
     /// Waits until its end is stored, or until the store has failed to take it in time.
@@ -217,7 +217,7 @@ impl Job {
             Ok(()) if asked && self.state().has_ended() => self.record().status.survivors,
             Ok(()) => self.stop_leftovers(grace).await,
         };
-        let status = self.look().await;
+        let status = self.status_async().await;
         let outcome = if !survivors.is_empty() {
             StopOutcome::Incomplete
         } else if asked {

@@ -107,7 +107,7 @@ impl Location {
             session => session?,
         };
         let jobs = session.live_jobs();
-        let mut alive = futures::future::join_all(jobs.iter().map(Job::look)).await;
+        let mut alive = futures::future::join_all(jobs.iter().map(Job::status_async)).await;
         alive.retain(|status| !status.state.has_ended());
         close(&session).await.map(|()| alive)
     }

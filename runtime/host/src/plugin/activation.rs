@@ -153,7 +153,7 @@ impl Activation {
     /// Builds `layer` in the plugin's scope, on the services so far, and offers what it provides.
     pub async fn provide_layer(&self, layer: &Layer) -> Result<(), Error> {
         let base = self.register(|draft| Ok(draft.values.visible_services.clone()))?;
-        self.provide_all(&layer.build_on(self.scope(), &base).await?.added_to(&base))
+        self.provide_all(&layer.build_on(self.scope(), &base).await?.difference(&base))
     }
 
     fn provide_all(&self, added: &Services) -> Result<(), Error> {

@@ -67,8 +67,9 @@ impl Session {
         let mut live = self.live_jobs();
         let records = self.env().retry_briefly(|| self.env().store.jobs(&query)).await?;
         live.retain(|job| records.iter().all(|record| record.status.job != *job.id()));
-        let present =
-            |job: Job| async move { JobRecord { status: job.look().await, ..job.record() } };
+        let present = |job: Job| async move {
+            JobRecord { status: job.status_async().await, ..job.record() }
+        };
         let mut listed = Vec::new();
         for job in live {
             listed.push(present(job).await);

@@ -232,8 +232,7 @@ impl Store for MemoryStore {
                 let has_conversation = record.messages > 0 || !record.backend_state.is_null();
                 record.parent.is_none()
                     && query.cwd.as_ref().is_none_or(|cwd| *cwd == record.cwd)
-                    && !(query.without_conversation && has_conversation)
-                    && (!query.with_conversation || has_conversation)
+                    && query.has_conversation.is_none_or(|wanted| wanted == has_conversation)
                     && query
                         .after
                         .as_ref()

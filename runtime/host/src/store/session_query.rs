@@ -9,10 +9,9 @@ use crate::base::SessionId;
 pub struct SessionQuery {
     /// Only those of this location.
     pub cwd: Option<PathBuf>,
-    /// Only those with no message and no backend state, whose agent lives elsewhere.
-    pub without_conversation: bool,
-    /// Only those with a message or a backend state.
-    pub with_conversation: bool,
+    /// With `Some(true)`, only those that have a message or a backend state. With `Some(false)`,
+    /// only those that have neither, such as the sessions of an MCP server.
+    pub has_conversation: Option<bool>,
     /// Only those with a job that is running or unread.
     pub with_pending_jobs: bool,
     /// Only those that are listed after the one with this `used_ms` and id: the next page.
@@ -32,14 +31,14 @@ impl SessionQuery {
         Self { cwd: Some(cwd.into()), ..self }
     }
 
-    /// Sets [`without_conversation`](#structfield.without_conversation).
+    /// Sets [`has_conversation`](#structfield.has_conversation) to `Some(false)`.
     pub fn without_conversation(self) -> Self {
-        Self { without_conversation: true, ..self }
+        Self { has_conversation: Some(false), ..self }
     }
 
-    /// Sets [`with_conversation`](#structfield.with_conversation).
+    /// Sets [`has_conversation`](#structfield.has_conversation) to `Some(true)`.
     pub fn with_conversation(self) -> Self {
-        Self { with_conversation: true, ..self }
+        Self { has_conversation: Some(true), ..self }
     }
 
     /// Sets [`after`](#structfield.after).

@@ -58,15 +58,3 @@ pub enum ValueQuery {
     /// Those with this key's namespace and name, in any session or none.
     InEverySession(ValueKey),
 }
-
-impl ValueQuery {
-    /// A [`ValueQuery::Exact`].
-    pub fn exact(key: &ValueKey) -> Self {
-        Self::Exact(key.clone())
-    }
-
-    /// A [`ValueQuery::Prefix`].
-    pub fn prefix(key: &ValueKey) -> Self {
-        Self::Prefix(key.clone())
-    }
-}

@@ -114,9 +114,9 @@ impl ToolCall {
     }
 
     /// Like [`report`](Self::report), and counts the job's processes off the runtime's threads.
-    pub async fn look(&self, job: &Job) -> JobStatus {
+    pub async fn report_async(&self, job: &Job) -> JobStatus {
         self.watch(job, false, false);
-        let status = job.look().await;
+        let status = job.status_async().await;
         self.watch(job, status.state.has_ended(), false);
         status
     }

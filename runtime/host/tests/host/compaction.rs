@@ -148,7 +148,7 @@ async fn random_conversation(seed: u64) {
         }))
     }));
     let agent = match is_known {
-        true => Agent::new(model.clone()).context(limit as u64 / 4),
+        true => Agent::new(model.clone()).context_size(limit as u64 / 4),
         false => Agent::new(model.clone()),
     };
 
@@ -188,7 +188,7 @@ async fn every_request_fits_and_names_the_prompts_and_the_live_jobs() {
 #[tokio::test(start_paused = true)]
 async fn a_summary_builds_on_the_last_and_outlasts_a_resume() {
     let (test, model) = (TestHost::start([talker()]).await, Arc::new(Limited::talking(20_000, 40)));
-    let agent = Agent::new(model.clone()).context(5000);
+    let agent = Agent::new(model.clone()).context_size(5000);
     let session = open(&test, agent.clone()).await;
     let wake =
         session.schedule(WakeSpec::after(Duration::from_secs(9999), "water it")).await.unwrap();
@@ -254,7 +254,8 @@ async fn an_outage_puts_a_compaction_off_and_a_useless_summary_does_not() {
         _ => Err(ModelError::new(ModelErrorKind::Unfinished, "it rambled").into()),
     });
     let (test, model) = (TestHost::start([talker()]).await, Arc::new(model));
-    let (events, outcome) = ask(&open(&test, Agent::new(model.clone()).context(5000)).await).await;
+    let (events, outcome) =
+        ask(&open(&test, Agent::new(model.clone()).context_size(5000)).await).await;
     assert!(outcome.is_success());
     let warnings: Vec<_> = (events.iter())
         .filter_map(

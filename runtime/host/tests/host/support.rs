@@ -370,7 +370,8 @@ pub(crate) async fn compacted(test: &TestHost) -> (Vec<Event>, Outcome) {
         Some(text) if text.starts_with("<summary-request>") => ModelReply::text("notes"),
         first => ModelReply::text(first.unwrap_or_default()),
     });
-    let session = test.open(SessionOptions::new().backend(Agent::new(model).context(10_000))).await;
+    let session =
+        test.open(SessionOptions::new().backend(Agent::new(model).context_size(10_000))).await;
     session.query("first").await.unwrap().outcome().await;
     ask(&session).await
 }

@@ -51,7 +51,7 @@ impl Inspector {
     /// The status of an ended job, with the count of what it has left running.
     pub(super) async fn with_leftovers(&self, job: &JobRecord) -> Option<JobStatus> {
         let location = self.location(&job.session).await.ok()?;
-        Some(location.job(job.status.job.as_str()).await.ok()?.look().await)
+        Some(location.job(job.status.job.as_str()).await.ok()?.status_async().await)
     }
 
     /// Records what became of those of `jobs` that have no host, and returns the ones that were

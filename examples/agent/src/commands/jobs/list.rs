@@ -96,7 +96,7 @@ async fn rows(inspector: &Inspector, filter: &Filter, now_ms: u64) -> Result<Vec
 
 /// Only a job's host knows its processes. Without an answer, the stored status has to do.
 async fn from_live_hosts(inspector: &Inspector) -> HashMap<JobId, JobStatus> {
-    let hosts = async { Client::new(&inspector.state)?.look(HOST_PATIENCE).await };
+    let hosts = async { Client::new(&inspector.state)?.hosts(HOST_PATIENCE).await };
     let hosts = hosts.await.inspect_err(|error| tracing::warn!("{error:#}")).unwrap_or_default();
     let mut live = HashMap::new();
     for host in hosts {

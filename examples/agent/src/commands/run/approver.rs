@@ -48,7 +48,7 @@ impl Approver {
             )));
         };
         let _floor = self.floor.lock().await;
-        let (shown, extent) = (describe(&call), printable(&StandingApprovals::extent(&call)));
+        let (shown, extent) = (describe(&call), printable(&StandingApprovals::describe(&call)));
         let question = match needs_person {
             true => format!("{shown}Allow? [y]es, [n]o and why: "),
             false => format!("{shown}Allow? [y]es, [n]o and why, [a]lways for {extent}: "),

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use clap::Args;
-use scopetree_control::{Client, Sighting};
+use scopetree_control::{Client, RunningHost};
 use serde_json::json;
 use tokio::time::MissedTickBehavior;
 
@@ -56,7 +56,7 @@ async fn show(args: &TreeArgs, state: &Path, redraws: bool) -> Result<Exit, Fail
     let mut before = if redraws { ENTER_SCREEN } else { "" };
     loop {
         ticks.tick().await;
-        let hosts = Client::new(state)?.look(if args.watch { REFRESH } else { PATIENCE }).await?;
+        let hosts = Client::new(state)?.hosts(if args.watch { REFRESH } else { PATIENCE }).await?;
         let lines = || lines(&hosts, state, args.all);
         let text = match () {
             () if args.json => as_json(&hosts)?,
@@ -74,7 +74,7 @@ async fn show(args: &TreeArgs, state: &Path, redraws: bool) -> Result<Exit, Fail
 }
 
 /// The whole tree, or in a pane that is too small for it, the sessions and their jobs.
-fn lines(hosts: &[Sighting], state: &Path, all: bool) -> Vec<String> {
+fn lines(hosts: &[RunningHost], state: &Path, all: bool) -> Vec<String> {
     let columns = console::columns();
     let whole =
         View::new(columns, if all { Extent::All } else { Extent::Tree }).render(hosts, state);
@@ -86,9 +86,9 @@ fn lines(hosts: &[Sighting], state: &Path, all: bool) -> Vec<String> {
     }
 }
 
-fn as_json(hosts: &[Sighting]) -> anyhow::Result<String> {
+fn as_json(hosts: &[RunningHost]) -> anyhow::Result<String> {
     let at_ms = jiff::Timestamp::now().as_millisecond();
-    let line = |Sighting { host, pid, snapshot, .. }: &Sighting| {
+    let line = |RunningHost { host, pid, snapshot, .. }: &RunningHost| {
         let mut fields = match snapshot {
             Ok(snapshot) => serde_json::to_value(snapshot)?,
             Err(error) => json!({ "host": host, "error": format!("{error:#}") }),

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anstyle::{AnsiColor, Style};
 use scopetree::{NodeKind, NodeState, Snapshot};
-use scopetree_control::Sighting;
+use scopetree_control::RunningHost;
 use scopetree_host::{Blocker, HoldInfo, HostSnapshot, JobKind, JobStatus, LocationSnapshot};
 use scopetree_host::{SessionId, SessionSnapshot};
 use unicode_width::UnicodeWidthStr;
@@ -82,11 +82,11 @@ impl View {
         Self { columns, extent, colour, lines: Vec::new() }
     }
 
-    pub(super) fn render(mut self, hosts: &[Sighting], state: &Path) -> Vec<String> {
+    pub(super) fn render(mut self, hosts: &[RunningHost], state: &Path) -> Vec<String> {
         if hosts.is_empty() {
             self.line("", QUIET, &format!("no host is running in {}", state.display()), None, "");
         }
-        for Sighting { host, pid, snapshot, .. } in hosts {
+        for RunningHost { host, pid, snapshot, .. } in hosts {
             if !self.lines.is_empty() {
                 self.lines.push(String::new());
             }

@@ -41,7 +41,7 @@ impl Observer {
     }
 
     async fn last_record(&self, scope: &Scope, ending: Ending) -> JobRecord {
-        let mut status = self.job.look().await;
+        let mut status = self.job.status_async().await;
         ending.apply_to(&mut status);
         let text = match ending.text {
             Some(text) => shorten(&text, ANSWER_BYTES).into_owned(),

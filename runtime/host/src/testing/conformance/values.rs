@@ -33,7 +33,7 @@ pub(super) async fn values_are_selected_in_order(store: &dyn Store) -> Checked {
     assert_eq!(store.values(&under(Some("s"), "a/")).await?, of_s[2..7]);
     assert_eq!(store.values(&under(Some("s"), "a%")).await?, of_s[1..2]);
     assert_eq!(store.values(&under(None, "")).await?, others[..1]);
-    assert_eq!(store.values(&ValueQuery::exact(&foreign.key)).await?, [foreign]);
+    assert_eq!(store.values(&ValueQuery::Exact(foreign.key.clone())).await?, [foreign]);
     let everywhere = ValueQuery::InEverySession(key(None, "a"));
     assert_eq!(
         store.values(&everywhere).await?,
