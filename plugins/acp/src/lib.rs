@@ -1,8 +1,8 @@
 //! Serves scopetree sessions to editors and orchestrators, over version 1 of the
 //! [Agent Client Protocol](https://agentclientprotocol.com).
 //!
-//! Each prompt is a held query: its turn stays open until the background work is done. You decide
-//! what a session is made of.
+//! Each prompt runs as a [query](scopetree_host::Session::query), so the client's turn stays open
+//! until the background work is done. You choose each session's host, plugins and backend.
 //!
 //! ```no_run
 //! use scopetree_acp::{Server, SessionRequest};
@@ -23,11 +23,11 @@
 //!
 //! # What the client sees
 //!
-//! | Here | There |
+//! | In scopetree | In the client |
 //! |---|---|
 //! | The model's text | Message chunks. A subagent's text is left out, since it comes back as its answer. |
 //! | A tool call, also a subagent's | A tool call. That of a foreground command shows its latest output. |
-//! | A hold | A tool call in progress, titled `Waiting for …` |
+//! | Waiting for background work | A tool call in progress, titled `Waiting for …` |
 //! | A job's notice | A finished tool call, with the job's label and output |
 //! | A warning, a retry, a stale answer | A quoted paragraph in the message |
 //! | The [`Outcome`](scopetree_host::Outcome) | `_meta.scopetree` of the prompt's response |

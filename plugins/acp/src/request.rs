@@ -13,7 +13,7 @@ use crate::Approver;
 /// Short enough for a plugin's name, with a number added.
 const NAME_CHARS: usize = 28;
 
-/// A client's wish for a new or a stored session. Prepare a host, and then call
+/// A client's request to create a session or to load a stored one. Prepare a host, and then call
 /// [`open`](Self::open).
 #[derive(Debug)]
 pub struct SessionRequest {
@@ -49,12 +49,12 @@ impl SessionRequest {
         &self.scope
     }
 
-    /// What asks the client's user.
+    /// An approver that sends permission requests to the client.
     pub fn approver(&self) -> Approver {
         self.approver.clone()
     }
 
-    /// Options with that approver. Add a backend.
+    /// Session options that use [`approver`](Self::approver). Add a backend to them.
     pub fn options(&self) -> SessionOptions {
         let approver = self.approver();
         SessionOptions::new()

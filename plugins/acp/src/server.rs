@@ -58,7 +58,7 @@ impl Server {
         Self { open, query_options: QueryOptions::new(), history: None }
     }
 
-    /// How long each prompt's answer is held.
+    /// Sets the options of each prompt's query, such as how long it waits for background work.
     pub fn query_options(mut self, options: QueryOptions) -> Self {
         self.query_options = options;
         self

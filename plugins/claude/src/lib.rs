@@ -1,8 +1,8 @@
 //! The Claude Code CLI as a [`Backend`](scopetree_host::Backend).
 //!
 //! Claude Code writes a `result` at the end of every turn, also while its background subagents and
-//! shells still run. [`ClaudeCode`] reports its turns and tasks to the host, whose query holds the
-//! answer until it is the last one. The CLI runs supervised, so nothing that it starts outlives
+//! shells still run. [`ClaudeCode`] reports its turns and tasks to the host, whose query holds back
+//! each answer until it is final. The CLI runs supervised, so nothing that it starts outlives
 //! its session.
 //!
 //! Tasks come from `background_tasks_changed` and the Stop hook, and wakes from that hook's

@@ -12,10 +12,12 @@ use serde_json::{Map, Value, json};
 const PROTOCOL: [&str; 6] =
     ["-p", "--input-format", "stream-json", "--output-format", "stream-json", "--verbose"];
 
-/// A [`Backend`] that runs the Claude Code CLI: one process a session, in the session's directory.
+/// A [`Backend`] that runs the Claude Code CLI: one process per session, in the session's
+/// directory.
 ///
-/// The process starts with the first prompt and inherits this one's environment, keys included.
-/// When it has been stopped, or the session is resumed, a new one takes up the same conversation.
+/// The process starts with the first prompt, and inherits this process's environment, including
+/// keys. After it has been stopped, or when the session is resumed, a new one continues the same
+/// conversation.
 #[derive(Clone)]
 #[must_use]
 pub struct ClaudeCode {
@@ -144,12 +146,12 @@ impl ClaudeCode {
         self
     }
 
-    /// Lets the CLI's own rules allow calls unseen in its bare mode (`--bare`,
-    /// `CLAUDE_CODE_SIMPLE`), until a plugin next starts. Pass what the present hooks deny to
-    /// [`disallowed_tools`](Self::disallowed_tools).
+    /// In the CLI's bare mode (`--bare`, `CLAUDE_CODE_SIMPLE`), lets its own rules allow calls that
+    /// the plugins' hooks then never see. This lasts until a plugin next starts. Pass whatever the
+    /// current hooks deny to [`disallowed_tools`](Self::disallowed_tools).
     ///
-    /// In bare mode the CLI calls no hooks. By default, if a plugin has a `before_call` hook, the
-    /// CLI is made to ask about every call instead. A call that it would have allowed by a pattern,
+    /// In bare mode the CLI calls no hooks. So by default, if a plugin has a `before_call` hook,
+    /// the CLI is made to ask about every call. A call that it would have allowed by a pattern,
     /// such as `Bash(git log *)`, then needs the approver.
     pub fn allow_bare_mode(mut self) -> Self {
         self.allows_bare_mode = true;

@@ -16,24 +16,27 @@ const HOSTS_AT_ONCE: usize = 128;
 /// How long a stop may take beyond its grace period. The host's own deadline is shorter.
 const STOP_PATIENCE: Duration = Duration::from_secs(30);
 
-/// The running hosts of one state directory.
+/// Inspects the running hosts of one state directory, and stops their jobs.
 #[derive(Debug)]
 pub struct Client(Option<Directory>);
 
-/// A host that is alive, and what it says of itself.
+/// A host that is alive, from [`Client::hosts`].
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct RunningHost {
-    /// The host.
+    /// The host's id.
     pub host: HostId,
-    /// Its process, unless that is in another PID namespace.
+    /// Its process id. `None` if the connection failed, or the host is in another PID namespace.
     pub pid: Option<u32>,
-    /// What it is doing, or why it has not said.
+    /// What it is doing, or why it did not answer.
     pub snapshot: anyhow::Result<HostSnapshot>,
 }
 
 impl Client {
-    /// Creates nothing. If no host has ever listened in `state`, this client sees none.
+    /// A client for the state directory `state`. It creates no files.
+    ///
+    /// If no host has listened there yet, this client never sees any, so make a new one for each
+    /// poll.
     pub fn new(state: &Path) -> anyhow::Result<Self> {
         let path = super::directory(state);
         match Directory::open(&path) {
@@ -43,7 +46,8 @@ impl Client {
         }
     }
 
-    /// Asks all hosts at once, and gives each `patience` to answer. They are sorted by process id.
+    /// Asks the running hosts for snapshots concurrently, and gives each `timeout` to answer. The
+    /// result is sorted by process id.
     pub async fn hosts(&self, timeout: Duration) -> anyhow::Result<Vec<RunningHost>> {
         let Some(directory) = &self.0 else { return Ok(Vec::new()) };
         let mut hosts = directory.hosts().context("cannot list the control sockets")?;
@@ -62,7 +66,8 @@ impl Client {
         Ok(seen)
     }
 
-    /// Asks `host` to stop one of its jobs, by force after `grace`. `None` if it has no socket.
+    /// Asks `host` to stop one of its jobs, by force after `grace`. Returns `None` if that host is
+    /// not listening.
     pub async fn stop(
         &self,
         host: &HostId,

@@ -20,10 +20,11 @@ const PATIENCE: Duration = Duration::from_secs(10);
 const CONNECTIONS: usize = 32;
 const AFTER_ACCEPT_ERROR: Duration = Duration::from_millis(100);
 
-/// Answers for `host` in the state directory `state`, until `scope` closes.
+/// Serves `host`'s control socket in the state directory `state`, until `scope` closes.
 ///
-/// With `host.scope()` or a scope that is older than the host, a close that hangs can still be looked
-/// at. `scope` keeps a clone of `host`, so dropping the other clones no longer closes it.
+/// Pass `host.scope()` or a scope that is older than the host, so that the host can still be
+/// inspected while its close hangs. `scope` keeps a clone of `host`, so dropping the other clones
+/// no longer closes the host.
 pub fn serve(scope: &Scope, host: Host, state: &Path) -> io::Result<()> {
     let path = super::directory(state);
     let (listener, directory) = Directory::create(&path)

@@ -1,7 +1,7 @@
 //! Runs shell jobs on other machines, through [Temporal](https://temporal.io).
 //!
 //! The [`Temporal`] plugin gives the `shell` tool a `queue` argument, and a [`Worker`] runs the
-//! commands sent to its queue. A remote job has the same observer, notice and hold as a local one.
+//! commands sent to its queue. Notices and queries treat a remote job like a local one.
 //! Each is one standalone activity with one attempt, so a command never runs twice.
 //!
 //! **Whoever can submit to a queue can run any command on its workers.**

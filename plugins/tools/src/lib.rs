@@ -1,4 +1,14 @@
-//! Shell, job, subagent, permission, audit and wake plugins for scopetree.
+//! The standard plugins for a [`scopetree_host::Host`].
+//!
+//! | Plugin | What it does |
+//! |---|---|
+//! | [`Shell`] | Runs scripts as jobs. |
+//! | [`Jobs`] | Lets the model read, wait for, write to, stop and list its jobs. |
+//! | [`Subagents`] | Lets the model start subagents. |
+//! | [`Wakes`] | Lets the model schedule prompts for later. |
+//! | [`Project`] | Tells the model its directory, its system, the date and the project's `AGENTS.md`. |
+//! | [`Permissions`] | Allows or denies tool calls by rule, or sends them to the approver. |
+//! | [`Audit`] | Appends every tool call to a file. |
 
 mod audit;
 mod jobs;

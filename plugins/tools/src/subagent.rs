@@ -9,11 +9,11 @@ const DESCRIPTION: &str = "Hands a self-contained task to another agent, which h
     `background` the call returns at once, and a notice brings the answer. job_input steers one \
     that is running, and `resume` asks a finished one a follow-up.";
 
-/// The `subagent` plugin: a tool that asks a session of its own, as the caller's agent or as a
-/// [named](scopetree_host::AgentSpec) one.
+/// The `subagent` plugin: a tool that hands a prompt to a new session, which runs as the caller's
+/// agent or as a [named](scopetree_host::AgentSpec) one.
 ///
-/// A subagent is a job, so the job tools work on it and no rebuild disturbs it. The host's
-/// [`Limits`](scopetree_host::Limits) bound how many run and how deep they nest.
+/// A subagent is a job, so the job tools work on it and a plugin rebuild does not disturb it. The
+/// host's [`Limits`](scopetree_host::Limits) bound how many run and how deep they nest.
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]

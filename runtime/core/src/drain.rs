@@ -7,16 +7,18 @@ use crate::tree::{Node, Wait, flag};
 use crate::{Cause, CloseError, Scope};
 
 impl Scope {
-    /// Waits until the scope's fibers, blocks and regions have ended by themselves, also those that
-    /// are added meanwhile. The scope stays open.
+    /// Waits until the scope's fibers, [`scoped`](Self::scoped) blocks and
+    /// [uninterruptible](Self::uninterruptible) regions have finished, including any that are added
+    /// meanwhile. The scope stays open.
     ///
     /// The error holds the failures that nobody has joined, which are then the caller's to handle.
-    /// To stop waiting at the first one, make the scope [fail fast](crate::ScopeOptions::fail_fast).
-    /// It is an interruption if a close of the scope cut the work off.
+    /// To stop waiting at the first one, make the scope [fail
+    /// fast](crate::ScopeOptions::fail_fast). If a close of the scope cuts the work off, the error
+    /// is an interruption.
     ///
     /// It does not wait for [child scopes](Self::child), which never end by themselves, for the
-    /// watchers of [`close_on`](Self::close_on), or for the caller's own fiber. Two of the scope's own
-    /// fibers that both call it wait for each other. It is cancel safe.
+    /// watchers of [`close_on`](Self::close_on), or for the caller's own fiber. If two of the
+    /// scope's own fibers both call it, they wait for each other. It is cancel safe.
     ///
     /// ```
     /// # #[tokio::main(flavor = "current_thread")]

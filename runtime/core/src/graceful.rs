@@ -12,13 +12,13 @@ use crate::tree::{Kind, Node, Origin, Wait, context, flag, open_awaited};
 use crate::{CancellationToken, Cause, Fiber, Name, Scope};
 
 impl Scope {
-    /// Like [`fork`](Self::fork), but a close or an interruption first cancels the `stop` token, and
-    /// drops the body only if it has not ended `grace` later.
+    /// Like [`fork`](Self::fork), but a close or an interruption first cancels the `stop` token,
+    /// and drops the body only if it is still running `grace` later.
     ///
-    /// It suits servers with a graceful shutdown of their own, such as axum's and tonic's. During the
-    /// grace period the fiber's own scope takes work as usual, it can await calls on the closing scopes
-    /// above it, and a body that ends keeps its result. One that is dropped ends as interrupted, with a warning. `stop` is also cancelled when the body
-    /// ends.
+    /// Use it for servers that have their own graceful shutdown, such as axum's and tonic's. During
+    /// the grace period, the fiber's own scope accepts work as usual, and the body can await calls
+    /// on the closing scopes above it. A body that finishes in time keeps its result. One that is
+    /// dropped ends as interrupted, with a warning. `stop` is also cancelled when the body ends.
     ///
     /// ```
     /// use std::time::Duration;

@@ -1,8 +1,9 @@
 //! Structured concurrency for tokio: nothing outlives its owner, and no failure is lost.
 //!
-//! A [`Scope`] owns fibers, child scopes and async finalizers. Closing it stops all of them, last
-//! in, first out, and waits until that is true. Bodies are plain `async` Rust that return
-//! [`anyhow::Result`]; what went wrong comes back as a [`Cause`].
+//! A [`Scope`] owns *fibers* (tokio tasks), child scopes and *finalizers* (async cleanup). Closing
+//! it stops the work and runs the cleanup, last in, first out, and waits until all of it has ended.
+//! The code that runs in a scope, its *body*, is plain `async` Rust that returns
+//! [`anyhow::Result`]. Errors, panics and interruptions come back as a [`Cause`].
 //!
 //! ```
 //! use std::time::Duration;

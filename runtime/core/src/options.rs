@@ -13,7 +13,8 @@ pub struct ScopeOptions {
 }
 
 impl ScopeOptions {
-    /// The defaults: failures wait for the closer, and the close goes last in, first out.
+    /// The defaults: failures are kept until the scope is closed, and the close goes last in, first
+    /// out.
     pub const fn new() -> Self {
         Self { role: 0 }
     }
@@ -49,10 +50,11 @@ impl ScopeOptions {
         self.on_failure(role::FAIL_FAST | role::DEEP)
     }
 
-    /// Logs the failures and panics of fibers and child scopes, and does not keep them for the
-    /// closer: one bad connection is no failure of the server.
+    /// Logs the failures and panics of fibers and child scopes, instead of returning them from the
+    /// close. Use it for a server, where one bad connection is not a failure of the whole.
     ///
-    /// Whoever joins a fiber still gets its failure, and the scope's own finalizers still count.
+    /// Joining a fiber still returns its failure, and the close still returns those of the scope's
+    /// own finalizers.
     ///
     /// ```
     /// use scopetree::{Scope, ScopeOptions};

@@ -24,11 +24,11 @@ pub enum ReasonKind {
     Closed,
 }
 
-/// Marks an error as meaning "not now, I am closing".
+/// An error that means "refused because I am shutting down".
 ///
-/// An error that is a `Refusal`, or has one among its [sources](Error::source), is treated as a
-/// closed scope's own refusal is. It is never retried. It is a normal ending for code that is being
-/// closed itself, and a failure anywhere else.
+/// An error that is a `Refusal`, or has one among its [sources](Error::source), is treated like the
+/// error with which a closed scope refuses work. It is never retried. It counts as a normal ending
+/// in code that is itself being closed, and as a failure anywhere else.
 ///
 /// ```
 /// use scopetree::{Refusal, Scope};

@@ -4,11 +4,11 @@ use std::time::Duration;
 
 use crate::Cause;
 
-/// When to go again, and when to give up, for [`retry`](crate::Scope::retry),
+/// When to try again and when to give up, for [`retry`](crate::Scope::retry),
 /// [`repeat`](crate::Scope::repeat) and [`supervise`](crate::Scope::supervise).
 ///
-/// A schedule is a description with no state, so one can serve many calls. Each constructor goes on
-/// for ever until it is bounded. Its clock starts when the first attempt ends.
+/// A schedule has no state, so one can serve many calls. A new schedule never stops until you bound
+/// it, for example with [`times`](Self::times). Its clock starts when the first attempt ends.
 ///
 /// ```
 /// use scopetree::Schedule;

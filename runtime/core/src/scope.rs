@@ -7,10 +7,11 @@ use tokio::time::Instant;
 use crate::tree::{Admission, Kind, Node, Origin, Wait, context, flag, role};
 use crate::{CancellationToken, Cause, Name, ScopeOptions};
 
-/// A handle on a node of the tree, which owns fibers, child scopes and finalizers.
+/// A node of the ownership tree. It owns fibers, child scopes and finalizers, and closing it stops
+/// them all.
 ///
-/// Handles are cheap to clone, and dropping one does nothing. A scope ends when its body does, when
-/// it is [closed](Self::close), or when its turn comes in its parent's close.
+/// This is a handle: it is cheap to clone, and dropping it does nothing. A scope ends when its body
+/// does, when it is [closed](Self::close), or when its parent's close reaches it.
 ///
 /// # Order of a close
 ///

@@ -38,11 +38,12 @@ where
 }
 
 pin_project! {
-    /// A body and the scope around it, from [`scoped`] or [`Scope::scoped`].
+    /// The future of [`scoped`] and [`Scope::scoped`]: a body, and the scope that it runs in.
     ///
-    /// The scope opens on the first poll. When the future resolves, the scope is closed. The result
-    /// is the body's value only if nothing went wrong: not in the body, nor in a finalizer, nor in a
-    /// fiber that nobody joined. It has a `tracing` span under the caller's. Closing the scope or an ancestor interrupts the body.
+    /// The scope opens on the first poll, and is closed by the time the future resolves. The result
+    /// is the body's value only if nothing failed: not the body, nor a finalizer, nor a fiber that
+    /// nobody joined. The scope has a `tracing` span under the caller's. Closing it or an ancestor
+    /// interrupts the body.
     ///
     /// # Cancel safety
     ///

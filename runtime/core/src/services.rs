@@ -73,7 +73,7 @@ impl Services {
         self.extended(other.0.values().cloned())
     }
 
-    /// The services of this map that `base` lacks, or has another value for.
+    /// The services of this map that are not in `base`, or are a different instance there.
     #[must_use]
     pub fn difference(&self, base: &Services) -> Self {
         let is_new = |service: &&Service| {

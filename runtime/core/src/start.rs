@@ -13,7 +13,7 @@ pub struct Ready<R> {
 }
 
 impl<R> Ready<R> {
-    /// Lets the starter go on, with `value`. From here on the fiber is like any other.
+    /// Makes [`Scope::start`] return `value`. From then on the fiber is like any other.
     pub fn send(self, value: R) {
         self.scope.node.stop_returning();
         // A starter that has gone has also interrupted the fiber.
@@ -28,12 +28,13 @@ impl<R> fmt::Debug for Ready<R> {
 }
 
 impl Scope {
-    /// Forks `body`, and waits until it says that it is [ready](Ready::send). Gives what it sent, and
-    /// the fiber.
+    /// Forks `body`, and waits until it reports that it is [ready](Ready::send). Returns the value
+    /// that it sent, and the fiber.
     ///
-    /// A failure before that is returned here, after the fiber's cleanup, and is the caller's alone:
-    /// it does not close a [fail-fast](crate::ScopeOptions::fail_fast) scope. A body that ends without
-    /// being ready is an error too. Dropping the future interrupts the fiber.
+    /// If the body fails before that, the error is returned here after the fiber's cleanup, and
+    /// goes nowhere else: it does not close a [fail-fast](crate::ScopeOptions::fail_fast) scope. It
+    /// is also an error if the body ends without being ready. Dropping the future interrupts the
+    /// fiber.
     ///
     /// ```
     /// # #[tokio::main(flavor = "current_thread")]

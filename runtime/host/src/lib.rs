@@ -1,9 +1,10 @@
-//! Plugins, background jobs, sessions and the held query, on [`scopetree`].
+//! A runtime for agents whose tools start background work, built on [`scopetree`].
 //!
 //! A [`Host`] has one [`Location`] per working directory. A location runs a list of
 //! [`Plugin`]s, which register [`Tool`]s, and has [`Session`]s, which call them. A tool may start
-//! a [`Job`]; the session hears of its end once, as a [`Notice`]. [`Session::query`] asks one
-//! question and holds the answer until that background work has been taken into account.
+//! a background [`Job`]. When the job ends, its session is told once, by a [`Notice`].
+//! [`Session::query`] sends a prompt, and holds back the answer until the agent has seen the
+//! results of that background work.
 //!
 //! ```
 //! use scopetree_host::testing::{ScriptedModel, last_user_text};
@@ -35,6 +36,37 @@
 //! host.close().await?;
 //! # Ok(()) }
 //! ```
+//!
+//! # Terms
+//!
+//! | Term | Meaning |
+//! |---|---|
+//! | Backend | What answers a session's prompts: the built-in [`Agent`] loop, or another [`Backend`]. |
+//! | Turn | One run of the backend, from some input to an answer. |
+//! | Step | One model call within a turn, with the tool calls that it asks for. |
+//! | Task, service | The two [kinds](JobKind) of job. A query waits for tasks, but not for services. |
+//! | Detached job | A job that keeps running after its session and its host have closed. |
+//! | Ending | A job's final state and result. |
+//! | Acknowledge | To record that an ending was delivered to the agent, so that it is not sent again. |
+//! | Hold | A query's wait, once it has an answer, for running tasks and the turns that they cause. |
+//! | Ceiling | The [time limit](Ceiling) of a hold. |
+//! | Wake | A prompt that is [scheduled](Session::schedule) for later. |
+//! | Rebuild | A [change](Location::activate) of a location's plugins while its sessions stay open. |
+//! | Guard | A plugin [without which](Plugin::is_guard) all tool calls are refused. |
+//!
+//! # Extension points
+//!
+//! | To add | Implement |
+//! |---|---|
+//! | Tools, hooks or services | [`Plugin`] |
+//! | A model provider | [`Model`] |
+//! | Another agent loop, or an external agent program | [`Backend`] |
+//! | A kind of job | [`Work`], and [`Runner`] to find it again after a restart |
+//! | A database | [`store::Store`] |
+//!
+//! # Cargo features
+//!
+//! - `testing`: the `testing` module, with a test host, a scripted model and a simulation.
 #![forbid(unsafe_code)]
 
 mod agent;

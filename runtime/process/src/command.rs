@@ -126,7 +126,8 @@ impl Command {
         Self::with_target("shell".to_owned(), Target::Script(script.into()))
     }
 
-    /// Which language [`shell`](Self::shell) takes here: `bash`, `sh`, `powershell` or `cmd`.
+    /// The shell that [`shell`](Self::shell) uses on this machine: `bash`, `sh`, `powershell` or
+    /// `cmd`.
     pub fn shell_name() -> &'static str {
         sys::shell_name()
     }
@@ -235,8 +236,9 @@ impl Command {
         self
     }
 
-    /// Insists on a containment: where the system refuses it, the spawn fails with
-    /// [`SpawnError::Unsupported`]. The default is the best one that restricts nothing.
+    /// Requires a containment: if the system does not allow it, the spawn fails with
+    /// [`SpawnError::Unsupported`]. The default is the strongest one that does not restrict the
+    /// process.
     pub fn containment(mut self, containment: Containment) -> Self {
         self.containment = Some(containment);
         self

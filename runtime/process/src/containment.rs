@@ -21,8 +21,8 @@ pub enum Containment {
     /// the supervisor is killed. It cannot see or signal other processes, and unless the host is
     /// root, setuid programs such as `sudo` do not work in it.
     Namespace,
-    /// Under a supervisor that has no help from the kernel, the default on macOS and FreeBSD. The
-    /// tree ends when the host dies, but a daemon can escape if it detaches between two looks.
+    /// Under a supervisor that polls the process table, the default on macOS and FreeBSD. The tree
+    /// ends when the host dies, but a daemon can escape if it detaches between two polls.
     Watchdog,
     /// In a Job Object, on Windows. Nothing escapes, and the tree ends when the host dies. A stop
     /// has no grace period.

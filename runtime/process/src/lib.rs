@@ -1,7 +1,7 @@
 //! A process tree as a scoped resource, with bounded output.
 //!
 //! A [`Command`] is spawned into a [`Scope`](scopetree::Scope). When that scope closes, the process
-//! and everything that it started is stopped, and the close waits until that is true.
+//! and everything that it started is stopped, and the close waits until they have exited.
 //!
 //! ```
 //! use scopetree_process::Command;
@@ -18,8 +18,9 @@
 //! # #[cfg(not(unix))] fn main() {}
 //! ```
 //!
-//! Three facts are kept apart, in [`Status`]: the leader has exited, the output has ended, and the
-//! tree is empty. [`Containment`] says how the tree is held together.
+//! The *leader* is the process that was spawned, and its *tree* is the leader with all its
+//! descendants. [`Status`] reports separately whether the leader has exited, the output has ended,
+//! and the tree is empty. [`Containment`] says how the tree's processes are tracked.
 //!
 //! The tokio runtime needs its I/O and time drivers.
 

@@ -73,7 +73,8 @@ impl Catalogue {
         self
     }
 
-    /// Adds a plugin to the end of the defaults, which run if the config has no list or extends them.
+    /// Adds the plugin `id` to the end of the defaults. The defaults run if the config has no list
+    /// of plugins, or extends them.
     pub fn enable(self, id: &str) -> Self {
         let mut catalogue = self.disable(id);
         catalogue.defaults.push(id.into());

@@ -26,11 +26,11 @@ const BRIEF_WAIT: Duration = Duration::from_secs(50);
 /// The most JSON values in one request.
 const MAX_VALUES: usize = 1 << 16;
 
-/// Offers the tools of a session without a backend to one MCP client.
+/// Offers the tools of a session that has no backend to one MCP client.
 ///
-/// Calls run concurrently, and pass the session's hooks. A reply is the tool's result object with
-/// the pending `notices` added. An ending counts as heard only once a reply that carries it has
-/// been written.
+/// Calls run concurrently, and go through the session's hooks. A reply is the tool's result object
+/// with the pending `notices` added. A job's result counts as delivered only once a reply that
+/// includes it has been written.
 #[derive(Debug, Clone)]
 #[must_use = "a server does nothing until it serves"]
 pub struct Server {
@@ -80,10 +80,10 @@ impl Server {
         self
     }
 
-    /// Serves one JSON message a line, until `input` ends, `output` breaks or the session closes.
+    /// Serves one JSON message per line, until `input` ends, `output` breaks or the session closes.
     ///
-    /// Calls still in flight are then cancelled, as they are if this future is dropped. Jobs go on
-    /// until their session is closed, which is left to the caller.
+    /// Calls still in flight are then cancelled, as they are if this future is dropped. Jobs keep
+    /// running until the caller closes their session.
     pub async fn serve<R, W>(self, input: R, output: W) -> Result<(), ServeError>
     where
         R: AsyncRead + Send + Unpin + 'static,

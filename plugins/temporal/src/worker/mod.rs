@@ -90,9 +90,11 @@ impl Worker {
         self
     }
 
-    /// The interval that the reports of a silent job slow down to. Default and maximum: 5 s.
+    /// The interval that reports slow down to while a job writes no output. Default and maximum: 5
+    /// s.
     ///
-    /// Such a job hears of a stop that much later. A value below the heartbeat's has no effect.
+    /// Such a job can take that long to learn of a stop. A value below
+    /// [`heartbeat`](Self::heartbeat) has no effect.
     pub fn idle_heartbeat(mut self, interval: Duration) -> Self {
         self.idle_heartbeat = interval;
         self

@@ -102,7 +102,7 @@ struct Extras {
 }
 
 impl JobReport {
-    /// The job as it stood when it started. However soon it ends, a notice tells of that.
+    /// The job's status when it started. Its notice is still sent, however soon it ends.
     pub fn started(job: &Job) -> Self {
         Self::as_started(job, job.status())
     }

@@ -35,14 +35,15 @@ impl StandingApprovals {
         Self::default()
     }
 
-    /// Whether `call` needs no question. A script's commands may be allowed partly by `rules`.
+    /// Whether `call` is approved already. Some of a script's commands may be allowed by `rules`
+    /// instead.
     pub fn covers(&self, call: &ToolUse, rules: &Permissions) -> bool {
         let Some(script) = as_shell_call(call) else { return self.tools.contains(&call.tool) };
         let rules = if call.tool == script.tool { rules.clone() } else { Permissions::new() };
         self.scripts.contains(&call.input) || rules.allow(&self.commands).allows_call(&script)
     }
 
-    /// What [`add`](Self::add) would allow, in words for the question.
+    /// Describes what [`add`](Self::add) would allow for `call`, to show in an approval prompt.
     pub fn describe(call: &ToolUse) -> String {
         match as_shell_call(call).map(|script| Permissions::rules_for(&script)) {
             None => call.tool.clone(),

@@ -94,8 +94,8 @@ impl Shell {
         self
     }
 
-    /// Insists on a containment, whatever [`process_groups`](Self::process_groups) says. Where the
-    /// system refuses it, each call is refused.
+    /// Requires a containment, overriding [`process_groups`](Self::process_groups). If the system
+    /// does not allow it, every call fails.
     pub fn containment(mut self, containment: Containment) -> Self {
         self.containment = Some(containment);
         self

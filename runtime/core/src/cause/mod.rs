@@ -77,10 +77,10 @@ impl Cause {
         &self.0.kept
     }
 
-    /// The last errors that a race or a retry had tolerated when it was stopped, oldest first.
+    /// The latest errors that a race or a retry had tolerated before it was stopped, oldest first.
     ///
-    /// They explain, for example, why a retry timed out. They are in the report and the
-    /// [`summary`](Self::summary), and change nothing else: no other method looks at them.
+    /// They explain, for example, why a retry timed out. They appear in the report and the
+    /// [`summary`](Self::summary), and no other method looks at them.
     pub fn notes(&self) -> &[Reason] {
         &self.0.notes
     }

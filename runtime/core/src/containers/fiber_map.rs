@@ -114,8 +114,9 @@ impl<K: Clone + Eq + Hash + Send + 'static> FiberMap<K> {
         })
     }
 
-    /// Interrupts the key's fiber at once. The future waits for its cleanup, except from inside that
-    /// fiber, and need not be awaited.
+    /// Interrupts the key's fiber at once, even if the returned future is dropped.
+    ///
+    /// Awaiting the future waits for the fiber's cleanup, unless the caller is inside that fiber.
     pub fn remove(&self, key: &K) -> impl Future<Output = ()> + Send + use<K> {
         let fibers = lock(&self.members).get(key).cloned().unwrap_or_default();
         fibers.last().into_iter().for_each(Scope::request_close);

@@ -30,8 +30,10 @@ pub struct Replaceable<T> {
 }
 
 impl<T: Clone> Replaceable<T> {
-    /// Acquires the first version, in a new child of `owner`. `acquire` is given that version's scope,
-    /// for its finalizers and fibers. If it fails or is dropped, they are closed again.
+    /// Acquires the first version, in a new child of `owner`.
+    ///
+    /// `acquire` is given that version's scope, for its finalizers and fibers. If it fails or is
+    /// dropped, that scope is closed.
     #[track_caller]
     pub fn new<N, F, Fut>(
         owner: &Scope,

@@ -37,7 +37,8 @@ use crate::{Cause, Name, Scope};
 /// ```
 pub struct SharedMap<K, V>(Arc<Inner<K, V>>);
 
-/// The limits of a [`SharedMap`]. By default there are none, and nothing is kept unused.
+/// The options of a [`SharedMap`]. By default it has no limit on keys, and releases a resource as
+/// soon as its last lease ends.
 #[derive(Clone, Copy, Debug, Default)]
 #[must_use]
 pub struct SharedMapOptions {

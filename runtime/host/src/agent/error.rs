@@ -15,7 +15,8 @@ pub struct ModelError {
 pub enum ModelErrorKind {
     /// The request does not fit the context. The agent compacts, and asks once more.
     ContextOverflow,
-    /// The token limit cut a reply that had tool calls. The agent tells the model, and goes on.
+    /// The token limit cut off a reply that had tool calls. The agent tells the model, and
+    /// continues.
     CutCall,
     /// The reply had no text and no call. The agent keeps its earlier answer, if it has one.
     Empty,

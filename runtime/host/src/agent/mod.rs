@@ -61,7 +61,8 @@ impl Agent {
         self
     }
 
-    /// Compacts as if the model's context held this many tokens, whatever the model says.
+    /// Sets the context size in tokens that decides when to compact, in place of the [model's
+    /// own](Model::context_size).
     pub fn context_size(mut self, tokens: u64) -> Self {
         self.context = Some(tokens);
         self

@@ -11,12 +11,11 @@ use crate::{ToolUse, Usage};
 pub trait Model: Send + Sync + 'static {
     /// Makes one model call. An interrupt drops the future.
     ///
-    /// An error ends the turn with an error terminal, so retry what is worth retrying here.
-    /// A reply that was cut short must be an error. The agent can recover from a
-    /// [`ModelError`](crate::ModelError).
+    /// An error fails the turn, so retry transient failures here. A reply that was cut short must
+    /// be an error. The agent can recover from a [`ModelError`](crate::ModelError).
     async fn respond(&self, request: &ModelRequest<'_>) -> anyhow::Result<ModelReply>;
 
-    /// What traces call it: `PROVIDER::NAME`, or a name alone.
+    /// The model's name in traces: `PROVIDER::NAME`, or just a name.
     fn qualified_name(&self) -> Option<&str> {
         None
     }
@@ -32,7 +31,7 @@ pub trait Model: Send + Sync + 'static {
         false
     }
 
-    /// Whether it knows that its replies' usage will have no cost, as in
+    /// Whether the model knows in advance that it cannot say what its calls cost in dollars. See
     /// [`Backend::lacks_price`](crate::Backend::lacks_price).
     fn lacks_price(&self) -> bool {
         false

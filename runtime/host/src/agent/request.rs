@@ -43,7 +43,7 @@ pub struct ModelRequest<'a> {
 impl<'a> ModelRequest<'a> {
     /// An empty request on behalf of `session`, made by code that runs in `scope`.
     ///
-    /// Nobody sees its reply arrive, unless it is [shown](Self::shown_through).
+    /// Its reply is not streamed as events unless you call [`shown_through`](Self::shown_through).
     pub fn new(session: &'a Session, scope: &'a Scope) -> Self {
         Self {
             session,
@@ -127,7 +127,8 @@ impl<'a> ModelRequest<'a> {
         self.streamed.load(Ordering::Relaxed)
     }
 
-    /// Says that the call is made again, and why. The text that was shown so far is void.
+    /// Reports that the model is about to retry this call, and why. Consumers should discard the
+    /// text that was streamed so far.
     pub async fn report_retry(&self, message: &str) {
         self.warn(message).await;
         if let Some(link) = self.link {

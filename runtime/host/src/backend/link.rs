@@ -16,11 +16,13 @@ use crate::state::State;
 use crate::store::Write;
 use crate::tool::Answered;
 
-/// A backend's way to its session.
+/// The handle through which a [`Backend`](crate::Backend) takes input from its session and reports
+/// what it does.
 ///
-/// A turn goes [`wait_for_input`](Self::wait_for_input), [`turn_started`](Self::turn_started),
-/// [`take_input`](Self::take_input), then events and tool calls, [`turn_ended`](Self::turn_ended)
-/// and [`idle`](Self::idle). Whatever writes to the store finishes although it is dropped.
+/// For each turn, call [`wait_for_input`](Self::wait_for_input),
+/// [`turn_started`](Self::turn_started) and [`take_input`](Self::take_input). Then emit events and
+/// call tools, and finish with [`turn_ended`](Self::turn_ended) and [`idle`](Self::idle). A method
+/// that writes to the store finishes even if its future is dropped.
 #[derive(Debug, Clone)]
 pub struct Link {
     session: Session,
@@ -65,8 +67,10 @@ impl Link {
         self.session.core().record(&self.scope, message, None).await
     }
 
-    /// Shows an event, waiting while the query's consumer is behind. The events that only the
-    /// host may make, such as a terminal, are ignored.
+    /// Emits an event, waiting while the query's consumer is behind.
+    ///
+    /// [`Event::Started`], [`Event::Held`] and [`Event::Result`] are ignored, since only the host
+    /// may emit them.
     pub async fn emit(&self, event: Event) {
         if !matches!(event, Event::Result(_) | Event::Started { .. } | Event::Held { .. }) {
             self.session.core().emit(event).await;
@@ -90,8 +94,8 @@ impl Link {
         Ok(message)
     }
 
-    /// Whether `call`, which the conversation has left without a result, has never run: an earlier
-    /// host was still waiting for its approval. [`call_tool`](Self::call_tool) takes up that wait.
+    /// Whether `call`, which has no result in the conversation, never ran because an earlier host
+    /// was still waiting for its approval. [`call_tool`](Self::call_tool) resumes that wait.
     pub fn awaits_approval(&self, call: &ToolUse) -> bool {
         self.session.state().read(|state| state.has_stored_approval(call))
     }
@@ -101,8 +105,8 @@ impl Link {
         self.session.state().read(State::answer_format)
     }
 
-    /// Puts a call that the backend runs itself before the hooks, and before the approver if a
-    /// hook asks.
+    /// Runs the `before_call` hooks on a call that the backend executes itself, and asks the
+    /// approver if a hook says to.
     pub async fn check_tool(&self, call: ToolUse) -> Result<Checked, Error> {
         crate::tool::check_foreign(&self.session, &self.scope, call, None).await
     }
@@ -137,8 +141,10 @@ impl Link {
         crate::tool::report_foreign(&self.session, &self.scope, call, result).await;
     }
 
-    /// Puts a model call before the `before_model` hooks, in a child of `scope`. After an error,
-    /// do not call the model. `None` means that there is no such hook, and `call` was not built.
+    /// Runs the `before_model` hooks on a model call, in a child of `scope`, and returns the call
+    /// to make. After an error, do not call the model.
+    ///
+    /// If there is no such hook, `call` is not invoked and the result is `None`.
     pub async fn before_model(
         &self,
         scope: &Scope,
@@ -147,8 +153,9 @@ impl Link {
         self.session.before_model(scope, call).await
     }
 
-    /// Puts a compaction before the `on_compact` hooks, in a child of `scope`. `None` means that
-    /// there is no such hook, or that one has failed and the session was warned.
+    /// Runs the `on_compact` hooks on a planned compaction, in a child of `scope`.
+    ///
+    /// `None` means that there is no such hook, or that one failed and the session got a warning.
     pub async fn on_compact(
         &self,
         scope: &Scope,
@@ -183,8 +190,8 @@ impl Link {
         self.session.core().count_model_call(State::end_query)
     }
 
-    /// Like [`count_model_call`](Self::count_model_call), but a refusal takes the place of the held
-    /// answer, as a model's error does.
+    /// Like [`count_model_call`](Self::count_model_call), but a refusal replaces the held answer,
+    /// as a model's error does.
     pub fn count_model_call_or_fail(&self) -> Result<(), Error> {
         self.session.core().count_model_call(State::fail_query)
     }
@@ -200,7 +207,8 @@ impl Link {
         self.session.core().save_soon();
     }
 
-    /// The backend owes no turn. With an empty inbox, this releases a fresh answer.
+    /// Reports that the backend has no further turn to run. If no input is waiting and no task is
+    /// running, the last turn's answer becomes final.
     pub fn idle(&self) {
         self.session.state().update(State::backend_went_idle);
     }

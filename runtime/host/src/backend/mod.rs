@@ -61,8 +61,11 @@ pub trait Backend: Send + Sync + 'static {
         false
     }
 
-    /// Whether it knows that its usage will have no cost. A budget in dollars is then refused at
-    /// once, and otherwise after the first call that has none.
+    /// Whether the backend knows in advance that it cannot say what its model calls cost in
+    /// dollars. The default is `false`.
+    ///
+    /// If so, a [budget](crate::Budget) in dollars is refused at once. Otherwise it is refused
+    /// after the first call whose usage has no price.
     fn lacks_price(&self) -> bool {
         false
     }
@@ -73,8 +76,8 @@ pub trait Backend: Send + Sync + 'static {
         false
     }
 
-    /// Whether it can go on from the stored messages alone. If not, which is the default, it cannot
-    /// serve a [fork](crate::Location::fork).
+    /// Whether it can continue a conversation from the stored messages alone. If not, which is the
+    /// default, it cannot serve a [fork](crate::Location::fork).
     fn reads_conversation(&self) -> bool {
         false
     }

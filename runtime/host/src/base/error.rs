@@ -140,7 +140,7 @@ impl From<Cause> for Error {
     }
 }
 
-/// An error and its sources, as `{error:#}` gives them, but with nothing said twice: the text of an
+/// Formats an error and its sources as `{error:#}` does, but without repetition: the text of an
 /// [`Error`] or a [`Cause`] already includes its sources.
 pub fn describe(error: &anyhow::Error) -> String {
     let mut parts = Vec::new();

@@ -4,8 +4,11 @@ use std::fmt;
 use serde::Deserializer;
 use serde::de::{DeserializeSeed, Error, MapAccess, SeqAccess, Visitor};
 
-/// Checks that `json` starts with a value that can be read, and has at most `max_values` keys and
-/// values in it. It keeps nothing, whereas parsing takes some hundred bytes for each of them.
+/// Checks that `json` starts with a well-formed value that has at most `max_values` keys and
+/// values.
+///
+/// Call it before parsing untrusted JSON. It keeps nothing in memory, whereas parsing takes on the
+/// order of a hundred bytes per value.
 pub fn check_json(json: &[u8], max_values: usize) -> Result<(), serde_json::Error> {
     let counter = Counter { count: &Cell::new(0), limit: max_values };
     counter.deserialize(&mut serde_json::Deserializer::from_slice(json))

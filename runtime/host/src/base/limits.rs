@@ -44,7 +44,7 @@ settings! {
         sessions: usize = 10_000,
         /// Jobs of a session that run, or have left processes behind.
         running_jobs: usize = 512,
-        /// Endings that a session has not heard of. Past this it starts no job.
+        /// Undelivered notices of a session. Past this limit it starts no job.
         unread_notices: usize = 4096,
         /// How deep subagents nest.
         subagent_depth: usize = 3,

@@ -46,7 +46,7 @@ pub fn millis(duration: Duration) -> u64 {
     duration.as_millis().try_into().unwrap_or(u64::MAX)
 }
 
-/// Whether a terminal or a line splitter acts on a character although JSON allows it in a string:
+/// Whether `character` is legal in a JSON string but can affect a terminal or a line splitter: DEL,
 /// the C1 controls, line separators, and changes of writing direction.
 pub fn is_high_control(character: char) -> bool {
     matches!(

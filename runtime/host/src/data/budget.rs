@@ -40,7 +40,8 @@ impl Budget {
         Self { tokens: self.tokens.or(other.tokens), usd: self.usd.or(other.usd) }
     }
 
-    /// Checks that its dollars are a number, and not negative, as using it does.
+    /// Checks that the limit in dollars is finite and not negative. The host makes the same check
+    /// when it is given a budget.
     pub fn validate(&self) -> Result<(), Error> {
         match self.usd.filter(|usd| !usd.is_finite() || *usd < 0.0) {
             Some(usd) => Err(Error::invalid(format!("a budget cannot be {usd} dollars"))),

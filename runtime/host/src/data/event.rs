@@ -66,7 +66,8 @@ pub enum Event {
         /// Its prompt.
         text: String,
     },
-    /// A turn ended, but its answer is held. The conversation so far is stored.
+    /// A turn ended, but its answer is held back because it may not be final. The conversation so
+    /// far is stored.
     #[non_exhaustive]
     Held {
         /// The tasks that hold it.
@@ -106,16 +107,16 @@ pub enum Event {
         /// Whether the turn failed or was interrupted.
         is_error: bool,
     },
-    /// A job's end was stored; the agent hears of it later. Not part of a query's stream.
+    /// A job's result was stored. The agent is told later. Not part of a query's stream.
     JobEnded(Box<JobStatus>),
     /// Events before this one are no longer kept for replay. Not part of a query's stream.
     #[non_exhaustive]
     Gap {},
-    /// A query's terminal: its last event, exactly once.
+    /// How a query ended. It is the query's last event, and comes exactly once.
     Result(Box<Outcome>),
-    /// News of a running job was recorded in the conversation.
+    /// An update about a running job was recorded in the conversation.
     JobUpdate(Box<JobUpdate>),
-    /// A model call is made again. The text since that call began is void.
+    /// A model call is being retried. Discard the text that was streamed since that call began.
     #[non_exhaustive]
     Retry {
         /// The session that calls.
@@ -145,7 +146,7 @@ pub enum Event {
     Approval(Box<ApprovalStatus>),
     /// A plugin's message was recorded in the conversation.
     PluginMessage(Box<PluginMessage>),
-    /// Read from a later release, whose `type` this one does not know. A host never emits it.
+    /// What an event deserialises as if its `type` is from a later release. A host never emits it.
     #[serde(other)]
     Unknown,
 }

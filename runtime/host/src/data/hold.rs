@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::{AnswerFormat, Image};
 use crate::base::{Error, JobId, parse_duration};
 
-/// Work that holds a query.
+/// Background work that a query waits for before its answer is final.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Task {
@@ -25,9 +25,10 @@ impl Task {
     }
 }
 
-/// How long an answer may be held, counted from the first one that is. It never restarts.
+/// How long a query may hold back its answer while it waits for background work.
 ///
-/// It parses from a [duration](parse_duration) or `none`. The default is 10 minutes.
+/// The time counts from the first held answer, and never restarts. It parses from a
+/// [duration](parse_duration) or `none`. The default is 10 minutes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Ceiling {
@@ -60,7 +61,8 @@ impl FromStr for Ceiling {
     }
 }
 
-/// How long a query holds its answer.
+/// The options of one [query](crate::Session::query_with), such as how long it waits for background
+/// work.
 #[derive(Debug, Clone, Default)]
 #[must_use]
 pub struct QueryOptions {
@@ -84,14 +86,14 @@ impl QueryOptions {
         self
     }
 
-    /// Ends the hold when the tasks have drained and no turn has begun for this long.
+    /// Releases the held answer once all tasks have ended and no turn has begun for this long.
     pub fn drain_grace(mut self, grace: Duration) -> Self {
         self.drain_grace = Some(grace);
         self
     }
 
-    /// Makes this the session's last query. The session closes with its end, and the outcome names
-    /// the services that this [stops](crate::Outcome::stopped).
+    /// Closes the session when this query ends. The outcome [lists](crate::Outcome::stopped) the
+    /// services that the close stops.
     pub fn close_session(mut self) -> Self {
         self.closes_session = true;
         self

@@ -9,7 +9,7 @@ use crate::base::{SessionId, shorten};
 
 const MESSAGE_BYTES: usize = 32 << 10;
 
-/// What an [`on_input`](crate::Activation::on_input) hook makes of a prompt.
+/// What an [`on_input`](crate::Activation::on_input) hook decides about a prompt.
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
 pub enum Prompt {
@@ -19,7 +19,7 @@ pub enum Prompt {
     Refuse(String),
 }
 
-/// What a [`before_finish`](crate::Activation::before_finish) hook makes of an answer.
+/// What a [`before_finish`](crate::Activation::before_finish) hook decides about an answer.
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
 pub enum Finish {

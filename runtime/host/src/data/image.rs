@@ -2,7 +2,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::base::{Error, random_id};
 
-/// Names an image that a session has [stored](crate::Session::store_image) as a file.
+/// A reference to an image that a session has [stored](crate::Session::store_image) as a file.
 ///
 /// A tool shows images to the model by listing them in its result, as `{"images": [image]}`.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -38,7 +38,7 @@ impl Image {
         &self.media_type
     }
 
-    /// The size of its file.
+    /// The size of the image's file in bytes.
     pub fn byte_len(&self) -> usize {
         self.bytes
     }

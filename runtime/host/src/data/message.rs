@@ -18,7 +18,8 @@ pub enum Message {
         /// The jobs whose end this message announces.
         #[serde(default, skip_serializing_if = "Vec::is_empty")]
         ended: Vec<JobId>,
-        /// How much of the start of `text` the host wrote, such as notices. The rest is prompts.
+        /// The length in bytes of the start of `text` that the host wrote, such as notices. The
+        /// rest is the user's [prompt](Message::prompt).
         #[serde(default, skip_serializing_if = "is_zero")]
         host_bytes: usize,
         /// The images that came with the prompts.
@@ -60,7 +61,8 @@ impl Message {
         Self::User { text: text.into(), ended: Vec::new(), host_bytes: 0, images: Vec::new() }
     }
 
-    /// A message in the user's role that is no prompt: something that a backend tells its model.
+    /// A message in the user's role that the user did not write, such as a backend's instruction to
+    /// its model.
     pub fn note(text: impl Into<String>) -> Self {
         let text = text.into();
         Self::User { host_bytes: text.len(), text, ended: Vec::new(), images: Vec::new() }

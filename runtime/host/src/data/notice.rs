@@ -5,7 +5,7 @@ use crate::base::{JobId, SessionId, shorten};
 
 const TEXT_BYTES: usize = 32 << 10;
 
-/// The one announcement of a job's end.
+/// Tells a session that one of its jobs has ended. A job has only one.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Notice {

@@ -6,7 +6,7 @@ use serde_json::Value;
 use super::{ToolUse, Usage};
 use crate::base::{ErrorCode, JobId, SessionId};
 
-/// How a turn ended.
+/// How a backend's turn ended, for [`Link::turn_ended`](crate::Link::turn_ended).
 #[derive(Debug, Clone, PartialEq)]
 pub struct Terminal {
     pub(crate) text: String,
@@ -17,17 +17,18 @@ pub struct Terminal {
 }
 
 impl Terminal {
-    /// With an answer.
+    /// The turn gave an answer.
     pub fn answer(text: impl Into<String>) -> Self {
         Self { text: text.into(), is_error: false, blank: false, value: None }
     }
 
-    /// With an error. It is held like an answer, since a later turn may succeed.
+    /// The turn failed. The error is held back like an answer, since a later turn may succeed.
     pub fn error(message: impl Into<String>) -> Self {
         Self { is_error: true, ..Self::answer(message) }
     }
 
-    /// Without a model having run. It replaces no real terminal.
+    /// The turn ended without a model call. This does not replace an earlier turn's answer or
+    /// error.
     pub fn blank() -> Self {
         Self { blank: true, ..Self::answer("") }
     }
@@ -56,7 +57,8 @@ pub struct Outcome {
     /// of its subagents, and the session's own if it [closes](crate::QueryOptions::close_session).
     #[serde(default)]
     pub stopped: Vec<JobId>,
-    /// The jobs that go on: detached ones, and at a suspend all that the next host takes up.
+    /// The jobs that keep running: detached ones, and after a suspend all that the next host takes
+    /// over.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub left_running: Vec<JobId>,
     /// The calls that were still waiting for an approver.
@@ -79,16 +81,17 @@ impl Outcome {
     }
 }
 
-/// Why a query gave its terminal.
+/// Why a query stopped waiting and gave its result.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Released {
-    /// No task was live and no turn was owed.
+    /// The answer is final: no task was running, and no input was waiting for a turn.
     Settled,
     /// The ceiling ran out.
     Ceiling,
-    /// The tasks drained, and no turn began within the drain grace.
+    /// All tasks ended, and no turn began within the [drain
+    /// grace](crate::QueryOptions::drain_grace).
     DrainGrace,
     /// The backend ended, a limit was reached, the store failed, or a task's state is unknown.
     Ended,

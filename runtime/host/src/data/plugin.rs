@@ -4,7 +4,8 @@ use serde::{Deserialize, Serialize};
 
 use super::ToolSpec;
 
-/// What an activation of a list did. The lists hold plugin ids.
+/// What a change of a location's plugins did, from
+/// [`Location::activate`](crate::Location::activate). The lists hold plugin ids.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Rebuild {
@@ -53,7 +54,7 @@ pub struct PluginInfo {
 #[derive(Debug, Clone, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Offer {
-    /// Their tools, in the order of their registration, less those that are always denied.
+    /// Their tools in the order of registration, except those that are always denied.
     pub tools: Vec<ToolSpec>,
     /// Their paragraphs for the system prompt, in the same order.
     pub instructions: Vec<String>,

@@ -9,8 +9,10 @@ use crate::base::{JobId, SessionId};
 const TEXT_BYTES: usize = 4 << 10;
 const LEFT_OUT: &str = "[earlier text is left out]\n";
 
-/// News of a job from before its end. It is not stored until it is in the conversation, and it
-/// never replaces the job's [`Notice`](crate::Notice).
+/// A report about a job that is still running.
+///
+/// It is stored only once it enters the conversation, and never replaces the job's
+/// [`Notice`](crate::Notice).
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct JobUpdate {

@@ -33,9 +33,10 @@ impl Drop for Watch {
     }
 }
 
-/// The endings that a result or a batch of notices carries, not yet marked as heard.
+/// Stands for the job results that a tool result or a batch of notices reports.
 ///
-/// Acknowledge it once the agent has them. Dropped, it lets them be delivered again.
+/// [Acknowledge](Self::acknowledge) it once the agent has received them. If it is dropped instead,
+/// they are delivered again.
 #[derive(Debug)]
 #[must_use = "without `acknowledge`, these endings are announced again"]
 pub struct Receipt {
@@ -71,9 +72,10 @@ impl Receipt {
         Self::new(core, jobs.into_iter().map(watch).collect())
     }
 
-    /// Marks the endings as heard, for good. It finishes although this future is dropped.
+    /// Marks the results as delivered, permanently. It finishes even if this future is dropped.
     ///
-    /// Past the store deadline this is an error, and the host goes on trying.
+    /// If that takes longer than the store deadline, this returns an error and the host keeps
+    /// trying.
     pub async fn acknowledge(self) -> Result<(), Error> {
         if let Some(ReservedUpdates(core, batch)) = &self.updates {
             core.state.update(|state| state.updates_delivered(batch));

@@ -14,11 +14,11 @@ use crate::data::{Event, Outcome, QueryOptions};
 use crate::job::Stop;
 use crate::state::{Outlook, Queue, SharedQueue, State, ToStop};
 
-/// One question's events, ending with exactly one [`Event::Result`].
+/// The events of one [query](crate::Session::query), ending with exactly one [`Event::Result`].
 ///
-/// A fiber drives the query, so its ceiling fires although nobody polls. A consumer that falls a
-/// MiB behind pauses the backend. Dropping the stream stops the turn and the session's tasks; the
-/// next query, or closing the session, waits for that.
+/// The query runs in the background, so its ceiling fires even if this stream is not polled. If the
+/// consumer falls 1 MiB behind, the backend is paused. Dropping the stream stops the turn and the
+/// session's tasks, and the next query or the session's close waits for that.
 #[must_use = "dropping a query stops it"]
 pub struct Query {
     events: BoxStream<'static, Event>,
@@ -70,12 +70,12 @@ impl Query {
         Self { events: events.boxed(), core, queue, outcome: None }
     }
 
-    /// The next event, or `None` after the terminal. Cancel safe.
+    /// The next event, or `None` after the [`Event::Result`]. Cancel safe.
     pub async fn next(&mut self) -> Option<Event> {
         StreamExt::next(self).await
     }
 
-    /// Skips to the terminal.
+    /// Discards the remaining events, and returns how the query ended.
     pub async fn outcome(mut self) -> Outcome {
         loop {
             match self.outcome.take() {
@@ -85,7 +85,8 @@ impl Query {
         }
     }
 
-    /// Stops the turn and the tasks, as dropping does, but still yields the terminal.
+    /// Stops the turn and the tasks, as dropping does, but the stream still ends with its
+    /// [`Event::Result`].
     pub fn request_cancel(&self) {
         self.core.state.update(|state| state.cancel_query(&self.queue));
     }

@@ -25,10 +25,11 @@ use crate::store::{MemoryStore, Retention, Store};
 
 const PRUNE_EVERY: Duration = Duration::from_secs(60);
 
-/// Owns every plugin, session, job and process under it.
+/// The root of the runtime. It owns every [`Location`], plugin, session, job and process.
 ///
-/// Call [`close`](Self::close) to wait until they have ended. Dropping the last clone starts the
-/// same close without waiting, also while [`Location`] or [`Session`](crate::Session) handles remain.
+/// Call [`close`](Self::close) to stop them and wait until they have ended. Dropping the last clone
+/// starts the same close without waiting, even if [`Location`] or [`Session`](crate::Session)
+/// handles remain.
 #[derive(Debug, Clone)]
 pub struct Host {
     env: Arc<Env>,
@@ -122,13 +123,15 @@ impl Host {
         prune(&self.env, &self.owner.retention).await
     }
 
-    /// Closes the locations and then the services, each within the close deadline.
+    /// Closes every location and then the host's own services, each within the [close
+    /// deadline](crate::Deadlines::close).
     ///
-    /// On `Ok`, every job's ending is stored and no process is left, detached jobs apart. An error
-    /// names what failed or still runs. The close goes on if this future is dropped.
+    /// On `Ok`, every job's result is stored, and no process is left except those of detached jobs.
+    /// An error names what failed or is still running. The close continues if this future is
+    /// dropped.
     ///
-    /// Called from inside the host, as by a tool, a hook or a job, it only requests the close and
-    /// returns `Ok` at once: it could never outwait its own caller.
+    /// When called from inside the host, such as from a tool, a hook or a job, it only requests the
+    /// close and returns `Ok` at once, because it would otherwise wait for its own caller.
     pub async fn close(&self) -> Result<(), CloseError> {
         struct CloseAll<'a>(&'a Scope);
         impl Drop for CloseAll<'_> {
@@ -184,19 +187,19 @@ impl HostBuilder {
         self
     }
 
-    /// How much the host takes on.
+    /// Sets the limits on sessions, jobs, messages and the like.
     pub fn limits(mut self, limits: Limits) -> Self {
         self.limits = limits;
         self
     }
 
-    /// How long it waits.
+    /// Sets how long the host waits for plugins, hooks, jobs and the store.
     pub fn deadlines(mut self, deadlines: Deadlines) -> Self {
         self.deadlines = deadlines;
         self
     }
 
-    /// How much history it keeps.
+    /// Sets how much history the store keeps.
     pub fn retention(mut self, retention: Retention) -> Self {
         self.retention = retention;
         self

@@ -12,8 +12,8 @@ use crate::plugin::{Activation, Demand, ListedModel, ROUNDS, Registry};
 impl Activation {
     /// Offers a model by name, for an agent or a [`ModelCall`](crate::ModelCall) to choose.
     ///
-    /// A later plugin's model hides an earlier one of the same name. A call that outlasts the
-    /// deadline of a rebuild is made again, of the model that then has the name.
+    /// A later plugin's model of the same name takes precedence. If a rebuild's deadline cuts off a
+    /// call, it is retried on whichever model then has the name.
     pub fn model(&self, name: impl Into<String>, model: impl Model) -> Result<(), Error> {
         let (name, model) = (name.into(), Arc::new(model) as Arc<dyn Model>);
         let backend = Arc::new(Agent::new(ByName::of(&name, &*model)));

@@ -29,23 +29,26 @@ impl Host {
         self.describe(Vec::from_iter(record)).await?.pop().ok_or_else(|| Error::unknown_session(id))
     }
 
-    /// The sessions that were open when their host was suspended or died, and that none has now.
-    /// Their `cwd` says which locations should [take them over](crate::Location::take_over).
+    /// The sessions that were open when their host was suspended or died, and that no host has open
+    /// now.
+    ///
+    /// Each one's `cwd` is the location that should [take it over](crate::Location::take_over).
     pub async fn sessions_left_open(&self) -> Result<Vec<SessionInfo>, Error> {
         let mut left = self.env.unclosed_sessions().await?;
         left.retain(|record| record.owner.is_none());
         self.describe(left).await
     }
 
-    /// Closes the host so that the next one can [take over](crate::Location::take_over).
+    /// Closes the host so that the next one can [take over](crate::Location::take_over), as during
+    /// a deploy.
     ///
-    /// No new step starts, and the model and tool calls in flight get the
-    /// [grace](crate::Deadlines::grace) to finish. Subagents, detached and remote jobs, queued
+    /// No new step starts, and the model and tool calls in flight get the [grace
+    /// period](crate::Deadlines::grace) to finish. Subagents, detached and remote jobs, queued
     /// prompts, stored approvals and unfinished turns are left to the next host. All other jobs are
     /// stopped, and their notices say why. Queries end as `interrupted`.
     ///
-    /// Otherwise it is like [`close`](Self::close). On a store that
-    /// [keeps no values](crate::store::Store::keeps_values) it is refused, and closes nothing.
+    /// Otherwise it is like [`close`](Self::close). If the store [keeps no
+    /// values](crate::store::Store::keeps_values), this fails and closes nothing.
     pub async fn suspend(&self) -> Result<(), Error> {
         struct Finish<'a>(&'a Host);
         impl Drop for Finish<'_> {

@@ -53,7 +53,7 @@ pub struct SessionSnapshot {
     pub in_turn: bool,
     /// Whether it is closing, which waits for its running jobs.
     pub closing: bool,
-    /// Endings that its agent has yet to hear of.
+    /// How many notices have not been delivered to its agent.
     pub unread_notices: usize,
     /// What holds its query's answer, if one is held.
     pub hold: Option<HoldInfo>,

@@ -32,7 +32,8 @@ use crate::data::{JobKind, JobState, JobStatus, Notice, StopOutcome, StopReport}
 use crate::env::{Env, Lane};
 use crate::store::JobRecord;
 
-/// A handle to a job. Dropping it does nothing to the job.
+/// A handle to background work that a session has started, such as a process, a subagent or a
+/// future. Dropping the handle does not affect the job.
 #[derive(Clone)]
 pub struct Job(Arc<Inner>);
 
@@ -132,15 +133,17 @@ impl Job {
         self.0.state.read(|state| state.record.status.state)
     }
 
-    /// Its status now. Looking acknowledges nothing; see [`ToolCall::report`](crate::ToolCall::report).
+    /// The job's current status. This does not count as delivering its result; for that, see
+    /// [`ToolCall::report`](crate::ToolCall::report).
     ///
-    /// It counts live processes on the caller's thread. Async code should call [`status_async`](Self::status_async).
+    /// It counts live processes on the calling thread, which can block. In async code, prefer
+    /// [`status_async`](Self::status_async).
     pub fn status(&self) -> JobStatus {
         let work = self.0.state.read(|state| state.work.clone());
         self.status_with(work.map(|work| work.progress()).unwrap_or_default())
     }
 
-    /// Like [`status`](Self::status), and counts its processes off the runtime's threads.
+    /// Like [`status`](Self::status), but counts the live processes on a blocking thread.
     pub async fn status_async(&self) -> JobStatus {
         let work = self.0.state.read(|state| state.work.clone()).filter(|work| !work.is_future());
         let Some(work) = work else { return self.status_with(Progress::default()) };
@@ -256,7 +259,8 @@ impl Job {
         }
     }
 
-    /// Its record as it stands. Unlike [`status`](Self::status), this looks at no process.
+    /// The job's current record. Unlike [`status`](Self::status), this does not inspect its
+    /// processes.
     pub fn record(&self) -> JobRecord {
         self.0.state.read(|state| state.record.clone())
     }
@@ -276,7 +280,7 @@ impl Job {
         self.0.notice_text.get().is_some()
     }
 
-    /// What it was started as, such as its command.
+    /// The [label](crate::JobSpec::new) that it was started with, such as its command.
     pub fn label(&self) -> String {
         self.0.state.read(|state| state.record.status.label.clone())
     }

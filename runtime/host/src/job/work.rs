@@ -12,8 +12,9 @@ const HOST_DIED: &str = "its host died while it ran; it was not run again";
 
 /// A running job that needs more than a future: a process, or work on another machine.
 ///
-/// The host's observer drives it, decides the job's state and builds the notice. It outlives the
-/// plugin that started it, so it should own what it needs, in the job's scope.
+/// Start it with [`Session::start_work`](crate::Session::start_work). The host waits for it, stops
+/// it when asked, decides the job's state and builds the notice. It can outlive the plugin that
+/// started it, so it should own what it needs, in the job's scope.
 ///
 /// ```
 /// use std::time::Duration;

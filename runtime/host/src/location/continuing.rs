@@ -11,11 +11,12 @@ const RESUMES_AT_ONCE: usize = 16;
 
 impl Location {
     /// Resumes each of this location's sessions that was open when its host was
-    /// [suspended](crate::Host::suspend) or died, and has it [carry on](Session::carry_on).
+    /// [suspended](crate::Host::suspend) or died, and has it [carry on](Session::carry_on). Returns
+    /// each session's id with the result of resuming it.
     ///
     /// Activate the plugins first. Each session keeps its own agent, budget and metadata, whatever
-    /// `options` says. One that cannot be resumed does not hold up the others, and a later call tries
-    /// it again. So does one that a live host still has open, which is not listed.
+    /// `options` says. A session that fails to resume does not affect the others, and one that a
+    /// live host still has open is skipped. A later call tries both again.
     pub async fn take_over(
         &self,
         options: SessionOptions,

@@ -20,7 +20,7 @@ use crate::env::Env;
 use crate::plugin::{Demand, Gate, PluginEntry, Plugins, Registry, Reload, owners};
 use crate::session::{Lineage, Origin, Runner, Session, SessionOptions};
 
-/// One working directory's plugins and sessions. Nothing that happens in one touches another.
+/// The plugins and sessions of one working directory. Locations are independent of each other.
 #[derive(Clone)]
 pub struct Location(Arc<Inner>);
 
@@ -77,13 +77,15 @@ impl Location {
         &self.0.cwd
     }
 
-    /// Makes `list` the active plugins, and reports what that took.
+    /// Makes `list` the active plugins, and reports which were kept, closed and started. This is
+    /// called a rebuild.
     ///
-    /// By [default](Self::set_reload), the longest prefix whose ids and revisions match is kept. The
-    /// rest close last to first, and the new ones start first to last. A plugin that fails is no
-    /// error here: see the report. Jobs, their notices and the calls of kept plugins go on.
+    /// By [default](Self::set_reload), the longest prefix of the list whose ids and revisions are
+    /// unchanged keeps running. The other plugins close, last to first, and the new ones start,
+    /// first to last. A plugin that fails is listed in the report, and does not make this an error.
+    /// Jobs, their notices and the calls of kept plugins are not disturbed.
     ///
-    /// The rebuild finishes although this future is dropped. Called from a tool, a hook, an
+    /// The rebuild finishes even if this future is dropped. When called from a tool, a hook, an
     /// activation or a fiber in one of their scopes, it is only [queued](Rebuild::queued).
     pub async fn activate(
         &self,
@@ -107,9 +109,10 @@ impl Location {
         self.gate().look(|_| Demand::default().awaits_all_if(true)).await.specs()
     }
 
-    /// The tools to show an agent and the plugins' instructions, as of one moment.
+    /// A consistent snapshot of the tools to show an agent and of the plugins' instructions.
     ///
-    /// It waits for a rebuild only if that restarts a guard, or a plugin with a part in them.
+    /// It waits for a rebuild only if that restarts a guard, or a plugin that contributes to the
+    /// snapshot.
     pub async fn offer(&self) -> Offer {
         let demand =
             |plugins: &Registry| Demand::default().awaits(plugins.offering()).awaits_guards();
@@ -129,11 +132,13 @@ impl Location {
         Session::open(self, &self.0.sessions_scope, Origin::New, options).await
     }
 
-    /// Opens a stored session, or returns it if it is open here. Activate the plugins first.
+    /// Opens a stored session, or returns it if it is already open here. Activate the plugins
+    /// first.
     ///
-    /// A dead host's jobs become `lost`, except detached and remote ones and subagents, which are
-    /// taken up again. Notices from before wait for the next turn, and start none. A session that
-    /// another live host has open, or whose close is overdue, is [`Busy`](ErrorCode::Busy).
+    /// Jobs whose host has died become `lost`, except detached jobs, remote jobs and subagents,
+    /// which are recovered. Notices from before the resume do not start a turn, and are delivered
+    /// with the next one. The error is [`Busy`](ErrorCode::Busy) if another live host has the
+    /// session open, or if its close is overdue.
     pub async fn resume(&self, id: &SessionId, options: SessionOptions) -> Result<Session, Error> {
         let _turn = self.turn_to_open(id).await?;
         if let Some(session) = self.session(id).filter(|session| !session.is_closing()) {

@@ -20,11 +20,11 @@ impl Location {
         self.settle_sessions_of(&self.running_jobs().await?).await
     }
 
-    /// Ends what is left of this location's jobs that died with their host, and returns those that
-    /// are now `lost`. Whatever could not be ended is among their `survivors`.
+    /// Kills what is left of this location's jobs whose host has died, and returns the jobs that
+    /// are now `lost`. Whatever could not be killed is listed in their `survivors`.
     ///
-    /// Unlike [`settle_abandoned_jobs`](Self::settle_abandoned_jobs), it opens no session whose
-    /// jobs all go on, so it suits the start of every host.
+    /// Unlike [`settle_abandoned_jobs`](Self::settle_abandoned_jobs), it does not open sessions
+    /// whose jobs can all be recovered, so every host can call it when it starts.
     pub async fn settle_dead_jobs(&self) -> Result<Vec<JobStatus>, Error> {
         let (env, mut candidates) = (self.env(), self.running_jobs().await?);
         candidates.retain(|job| !job.recoverable);

@@ -176,9 +176,9 @@ impl Activation {
 
     /// Offers a named agent to this location's sessions and subagents.
     ///
-    /// The host's own agents hide one of the same name, and so do a later plugin's. An open session
-    /// keeps the agent that it was opened with. Give it a [`model`](AgentSpec::model) rather than a
-    /// backend if that must end with this plugin.
+    /// An agent of the same name from the host or from a later plugin takes precedence. An open
+    /// session keeps the agent that it was opened with, so if what the agent runs on must end with
+    /// this plugin, give it a [`model`](AgentSpec::model) rather than a backend.
     pub fn agent(&self, agent: AgentSpec) -> Result<(), Error> {
         agent.validate()?;
         self.register(|draft| {
@@ -209,10 +209,11 @@ impl Activation {
         })
     }
 
-    /// Tells a session's agent something, marked as data, with its next turn or step.
+    /// Sends a session's agent a message, which it reads at its next turn or step. The text is
+    /// marked as data, not instructions.
     ///
-    /// A message that is the same as one that still waits is left out. Past 256 waiting messages,
-    /// and once the plugin or the session is closing, this is an error.
+    /// A duplicate of a message that is still waiting is skipped. It is an error if 256 messages
+    /// are waiting, or if the plugin or the session is closing.
     pub fn notify(&self, session: &Session, text: &str) -> Result<(), Error> {
         self.send(session, text, false)
     }
@@ -304,7 +305,7 @@ impl std::fmt::Debug for Activation {
 }
 
 impl JobSpec {
-    /// Stops it before `plugin`'s resources are released. Its end is still announced.
+    /// Stops the job before `plugin`'s resources are released. Its notice is still delivered.
     pub fn stop_with(mut self, plugin: &Activation) -> Self {
         self.stop_with = Some(plugin.scope().clone());
         self

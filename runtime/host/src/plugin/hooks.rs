@@ -76,8 +76,8 @@ impl Activation {
 
     /// Runs `hook` before each tool call.
     ///
-    /// A failure denies the call, and the first denial ends the round. If a rebuild passes while
-    /// the approver is asked, the new plugins' hooks see the call too.
+    /// If a hook fails, the call is denied. After a denial, later hooks are not run. If the plugins
+    /// are rebuilt while the approver is being asked, the new plugins' hooks see the call too.
     pub fn before_call<F, Fut>(&self, hook: F) -> Result<(), Error>
     where
         F: FnOnce(ToolCall, ToolUse) -> Fut + Clone + Send + Sync + 'static,
@@ -87,10 +87,11 @@ impl Activation {
     }
 
     /// Lets `hook` rewrite the result or the error of each tool that the host has run, before it is
-    /// stored in the conversation or shown. A job's own record and log stay as they are.
+    /// stored in the conversation or shown. A job's own record and log are unchanged.
     ///
-    /// An ending that the result carried counts as delivered, whatever the hook leaves of it. After
-    /// a failure the caller gets an error in place of the result, and the ending comes as a notice.
+    /// If the result reported that a job has ended, that counts as delivered even if the hook
+    /// removes it. If the hook fails, the caller gets an error in place of the result, and the
+    /// job's notice is sent.
     pub fn map_result<F, Fut>(&self, hook: F) -> Result<(), Error>
     where
         F: FnOnce(ToolCall, ToolUse, ToolResult) -> Fut + Clone + Send + Sync + 'static,
@@ -125,12 +126,12 @@ impl Activation {
         self.add(|draft| &mut draft.registry.map_notice, step)
     }
 
-    /// Shows `hook` each answer that could be final, a subagent's too: one that is no error, and
-    /// that comes with no task live and no turn owed.
+    /// Runs `hook` on each answer that could be final, including a subagent's. That is an answer
+    /// which is not an error, given while no task is running and no input is waiting for a turn.
     ///
     /// The first hook to [continue](Finish::Continue) starts another turn, whose model calls count
-    /// against [`max_turns`](crate::SessionOptions::max_turns). After a failure the query keeps the
-    /// answer, but is `ended` and not `settled`.
+    /// against [`max_turns`](crate::SessionOptions::max_turns). If a hook fails, the query keeps
+    /// the answer, but is released as `ended` instead of `settled`.
     pub fn before_finish<F, Fut>(&self, hook: F) -> Result<(), Error>
     where
         F: FnOnce(Session, String) -> Fut + Clone + Send + Sync + 'static,

@@ -47,12 +47,14 @@ pub trait Plugin: Send + Sync + 'static {
         false
     }
 
-    /// Stands for its settings: an active plugin is restarted when this differs. It is never shown.
+    /// A fingerprint of the plugin's settings. An active plugin is restarted when this changes. It
+    /// is never displayed.
     fn revision(&self) -> String {
         String::new()
     }
 
-    /// What it takes from earlier plugins. `None`, the default, means that it may take anything.
+    /// Which tools and services it uses from earlier plugins. `None`, the default, means that it
+    /// may use any.
     fn needs(&self) -> Option<Needs> {
         None
     }
@@ -63,10 +65,11 @@ pub trait Plugin: Send + Sync + 'static {
         None
     }
 
-    /// A future that resolves when something outside the list has changed, such as the plugin's
-    /// source files. The plugin then restarts, with only those that may use its tools or services.
+    /// A future that resolves when something other than the plugin list has changed, such as the
+    /// plugin's source files. The plugin then restarts, along with those that may use its tools or
+    /// services.
     ///
-    /// This is asked before each start, and is awaited also while the plugin is failed.
+    /// This is called before each start. The future is awaited even while the plugin is failed.
     fn changed(&self, _location: &Location) -> Option<BoxFuture<'static, ()>> {
         None
     }

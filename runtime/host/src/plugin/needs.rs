@@ -11,12 +11,13 @@ pub enum Reload {
     /// The first plugin that has changed, and all after it, one at a time.
     #[default]
     Suffix,
-    /// Of the plugins that declare their [`Needs`], only those that have changed or whose providers
-    /// have. Those that need nothing start together. The others follow the suffix rule.
+    /// A plugin that declares its [`Needs`] restarts only if it or one of its providers has
+    /// changed. Those that need nothing start concurrently. A plugin that declares no needs
+    /// restarts as with [`Suffix`](Self::Suffix).
     Affected,
 }
 
-/// What a plugin takes from earlier plugins, its providers.
+/// The tools and services that a plugin uses from earlier plugins, which are its *providers*.
 ///
 /// A plugin that declares its needs sees only its providers' services.
 ///
@@ -38,7 +39,8 @@ impl Needs {
         Self::default()
     }
 
-    /// Adds a tool that it wraps. Calling one with `call_tool` is no need.
+    /// Adds a tool that the plugin wraps. A tool that it only calls with `call_tool` need not be
+    /// declared.
     pub fn tool(mut self, name: impl Into<String>) -> Self {
         self.tools.push(name.into());
         self

@@ -39,7 +39,7 @@ impl AgentSpec {
         }
     }
 
-    /// What it is for, as a model that may start it as a subagent reads.
+    /// Says what the agent is for. Models read this when they choose a subagent.
     pub fn description(mut self, text: impl Into<String>) -> Self {
         self.description = text.into();
         self
@@ -84,7 +84,7 @@ impl AgentSpec {
         self
     }
 
-    /// Checks its name, tools and budget, as registering it does.
+    /// Checks the name, the tool list and the budget. Registering the agent makes the same checks.
     pub fn validate(&self) -> Result<(), Error> {
         let in_a_name = |byte: u8| byte.is_ascii_alphanumeric() || b"_-".contains(&byte);
         if !(1..=64).contains(&self.name.len()) || !self.name.bytes().all(in_a_name) {

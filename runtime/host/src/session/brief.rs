@@ -9,8 +9,10 @@ use super::Session;
 struct BriefWait(OnceLock<Duration>);
 
 impl Session {
-    /// Tells the tools that their caller reads only [brief forms](crate::brief), and should get
-    /// its reply after `default_wait` unless it asks to wait longer. Only the first call counts.
+    /// Tells the tools that their caller reads only the [brief form](crate::brief) of a result, and
+    /// that a call should return after `default_wait` unless it asks to wait longer.
+    ///
+    /// Only the first call has an effect.
     pub fn reply_briefly(&self, default_wait: Duration) {
         let _ = self.extension::<BriefWait>().0.set(default_wait);
     }

@@ -11,10 +11,14 @@ use crate::driver::{Events, Query};
 use crate::state::{Cursor, State};
 
 impl Session {
-    /// Asks one question, and holds the answer until no task is live and no turn is owed.
+    /// Sends a prompt, and returns the stream of events that ends with the final answer.
     ///
-    /// An empty prompt carries on with whatever a resumed session still owes. While another query
-    /// runs this is refused as [`Busy`](ErrorCode::Busy).
+    /// An answer is held back while a background task is running or input is waiting for a turn,
+    /// and a later turn's answer replaces it. The [ceiling](crate::QueryOptions::ceiling) limits
+    /// that wait.
+    ///
+    /// An empty prompt continues whatever a resumed session had left unfinished. While another
+    /// query is running, this fails as [`Busy`](ErrorCode::Busy).
     pub async fn query(&self, prompt: impl Into<String>) -> Result<Query, Error> {
         self.query_with(prompt, QueryOptions::new()).await
     }
@@ -37,14 +41,17 @@ impl Session {
         Query::begin(self.core(), prompt, options, span).await
     }
 
-    /// Whether spans may [hold what is said](crate::HostBuilder::trace_content).
+    /// Whether spans may [include prompts, answers and tool
+    /// data](crate::HostBuilder::trace_content).
     pub fn traces_content(&self) -> bool {
         self.core().trace.has_content()
     }
 
-    /// Asks a [`query`](Self::query) whose answer is a `T`. Anything but a final answer is an error.
+    /// Runs a [`query`](Self::query), and deserialises its answer as a `T`. It is an error if the
+    /// query ends without a final answer.
     ///
-    /// For the events or other options, pass an [`AnswerFormat`] to [`query_with`](Self::query_with).
+    /// To see the events or set other options, pass an [`AnswerFormat`] to
+    /// [`query_with`](Self::query_with).
     pub async fn query_as<T>(&self, prompt: impl Into<String>) -> Result<T, Error>
     where
         T: DeserializeOwned + JsonSchema,
@@ -64,7 +71,7 @@ impl Session {
         Err(Error::new(code, why))
     }
 
-    /// What holds the running query's answer, if one is held.
+    /// What the running query is waiting for, if it is holding back an answer.
     pub fn hold(&self) -> Option<HoldInfo> {
         self.state().read(State::hold_info)
     }
@@ -77,19 +84,20 @@ impl Session {
         self.state().update(|state| state.send(prompt))
     }
 
-    /// Like [`send`](Self::send), but the prompt is stored before this returns, and gets its turn
-    /// even if the session is closed or its host dies first: when the session is resumed.
+    /// Like [`send`](Self::send), but stores the prompt before returning. If the session closes or
+    /// its host dies before the prompt's turn, that turn runs when the session is resumed.
     ///
-    /// After an error it is neither stored nor queued. It finishes although this future is dropped.
+    /// After an error the prompt is neither stored nor queued. The call finishes even if this
+    /// future is dropped.
     pub async fn enqueue(&self, prompt: impl Into<String>) -> Result<(), Error> {
         self.env().require_values("a stored prompt")?;
         self.core().enqueue(prompt.into()).await
     }
 
-    /// Goes on with what an earlier host left unanswered when it was suspended or died: the turn
-    /// that was running, and the unread notices. After a plain resume, they wait for the next prompt.
+    /// Continues the work that an earlier host left when it was suspended or died: the turn that
+    /// was running, and the undelivered notices. Without this call, they wait for the next prompt.
     ///
-    /// Says whether the session had been left like that. Only the first call does anything.
+    /// Returns whether the session had been left that way. Only the first call has an effect.
     pub fn carry_on(&self) -> bool {
         self.state().update(State::carry_on)
     }

@@ -21,8 +21,8 @@ impl Default for Screener {
 }
 
 impl Session {
-    /// Takes the [messages](crate::Activation::notify) that plugins have sent, for an agent that
-    /// lives elsewhere.
+    /// Takes the [messages](crate::Activation::notify) that plugins have sent, for an external
+    /// agent such as an MCP client.
     pub fn take_plugin_messages(&self) -> Vec<PluginMessage> {
         self.state().update(State::take_plugin_messages)
     }

@@ -15,10 +15,10 @@ use crate::tool::ToolCall;
 const LISTED_JOBS: usize = 500;
 
 impl Session {
-    /// Runs a future as a job. Its text, or its error, is what the notice says.
+    /// Runs a future as a job. The text or the error that it returns becomes the job's notice.
     ///
-    /// A stop drops the future and runs its scope's finalizers. The job starts although this
-    /// future is dropped.
+    /// Stopping the job drops the future and runs its scope's finalizers. The job starts even if
+    /// this future is dropped.
     pub async fn start_job<F, Fut>(&self, spec: JobSpec, body: F) -> Result<Job, Error>
     where
         F: FnOnce(Scope) -> Fut + Send + 'static,
@@ -56,7 +56,8 @@ impl Session {
         Ok(job)
     }
 
-    /// Its running jobs and its last 500, oldest first. Listing acknowledges nothing.
+    /// The session's running jobs and its latest 500, oldest first. Listing a finished job does not
+    /// count as delivering its notice.
     pub async fn jobs(&self) -> Result<Vec<JobStatus>, Error> {
         Ok(self.job_records().await?.into_iter().map(|record| record.status).collect())
     }
@@ -86,7 +87,7 @@ impl Session {
         Ok(listed)
     }
 
-    /// The jobs that run, or have left something behind.
+    /// The jobs that are running, or that have ended but left processes behind.
     pub fn live_jobs(&self) -> Vec<Job> {
         self.state().read(State::live_jobs)
     }

@@ -41,8 +41,10 @@ use crate::env::Env;
 use crate::location::Location;
 use crate::state::State;
 
-/// A conversation with its jobs. It stays open until it is closed or reaped, or its host closes;
-/// dropping a handle does nothing.
+/// A conversation and the jobs that it has started.
+///
+/// This is a handle, and dropping it does nothing. The session stays open until it is
+/// [closed](Self::close), reaches its [idle limit](SessionOptions::idle_limit), or its host closes.
 #[derive(Clone)]
 pub struct Session(Arc<Inner>);
 
@@ -123,10 +125,11 @@ impl Session {
         value.downcast().unwrap_or(fresh)
     }
 
-    /// Stops its turn and its jobs, stores their endings, and frees it to be resumed.
+    /// Stops the session's turn and jobs, stores their results, and releases it so that it can be
+    /// resumed.
     ///
-    /// Detached jobs are left running. The close goes on if this future is dropped, or if the
-    /// deadline passes; the error then names what still runs.
+    /// Detached jobs are left running. The close continues if this future is dropped or the
+    /// deadline passes. In the second case, the error names what is still running.
     pub async fn close(&self) -> Result<(), CloseError> {
         self.core().scope.close_within(self.env().deadlines.close).await
     }
@@ -136,9 +139,11 @@ impl Session {
         self.core().scope.closed().await;
     }
 
-    /// Calls a tool through the hooks, outside the conversation: for an agent that lives elsewhere.
+    /// Calls a tool through the hooks, without adding to the conversation. This is for an external
+    /// agent, such as an MCP client.
     ///
-    /// Dropping the future cancels the call.
+    /// Acknowledge the [`Receipt`] once the agent has the result. Dropping the future cancels the
+    /// call.
     pub async fn call_tool(&self, tool: &str, input: Value) -> (ToolResult, Receipt) {
         self.call_tool_until(tool, input, std::future::pending()).await
     }
@@ -172,7 +177,9 @@ impl Session {
         self.state().until(|state| state.has_notice_to_take() || state.is_closed()).await;
     }
 
-    /// Takes up to 128 unread notices, for an agent that lives elsewhere.
+    /// Takes up to 128 undelivered notices, for an external agent such as an MCP client.
+    ///
+    /// Acknowledge the [`Receipt`] once the agent has them.
     pub fn take_notices(&self) -> (Vec<Notice>, Receipt) {
         let reserved = self.state().update(State::reserve_notices);
         let receipt = Receipt::for_reserved(self.core(), reserved);

@@ -94,16 +94,19 @@ impl SessionOptions {
         self
     }
 
-    /// Closes the session after this long with no live job, no turn and none owed.
+    /// Closes the session after this long with no live job and no turn running or pending. By
+    /// default there is no limit.
     ///
-    /// It can be resumed, and is resumed by itself for its next wake. By default none is reaped.
+    /// The session can be resumed, and is resumed automatically for its next wake.
     pub fn idle_limit(mut self, limit: Duration) -> Self {
         self.idle_limit = Some(limit);
         self
     }
 
-    /// Keeps a new session without a backend out of the store until it starts a job. One that never
-    /// does cannot be resumed, and pushes no other out of the retention.
+    /// Delays storing a new session that has no backend until it starts a job.
+    ///
+    /// A session that never starts one cannot be resumed, and does not count against the
+    /// [retention](crate::store::Retention).
     pub fn stored_with_first_job(mut self) -> Self {
         self.stored_with_first_job = true;
         self

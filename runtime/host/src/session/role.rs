@@ -117,12 +117,13 @@ impl Session {
         self.0.role.agent.as_ref()?.system.as_deref()
     }
 
-    /// Whether its agent's list, and those of the agents above it, let it call `tool`.
+    /// Whether the [tool lists](AgentSpec::tools) of this session's agent and of the agents above
+    /// it all allow `tool`.
     pub fn may_call(&self, tool: &str) -> bool {
         self.0.role.barring(tool).is_none()
     }
 
-    /// Whether any such list limits its tools.
+    /// Whether this session's agent, or an agent above it, has a [tool list](AgentSpec::tools).
     pub fn has_tool_list(&self) -> bool {
         let Role { agent, superiors, .. } = &self.0.role;
         agent.iter().chain(superiors).any(|agent| agent.tools.is_some())
@@ -145,15 +146,16 @@ impl Session {
         offer
     }
 
-    /// Its own limits, and for those that it lacks, its agent's.
+    /// The budget in force: the session's own limits, and its agent's for any that it does not set.
     pub fn budget(&self) -> Budget {
         self.state().read(State::budget)
     }
 
-    /// Replaces its own limits, as to let it go on once they are spent.
+    /// Replaces the session's own budget, for example to let it continue after the old one is
+    /// spent.
     ///
-    /// They are stored before this returns. Past the store deadline this is an error, and the host
-    /// goes on trying.
+    /// The budget is stored before this returns. If that takes longer than the store deadline, this
+    /// returns an error and the host keeps trying.
     pub async fn set_budget(&self, budget: Budget) -> Result<(), Error> {
         check_budget(budget, self.options())?;
         self.change_profile("a budget", |state| state.set_budget(budget)).await

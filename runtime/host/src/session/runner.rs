@@ -49,10 +49,11 @@ impl JobContext {
     }
 }
 
-/// Knows one kind of job again from its record: after a restart, or once it has left memory.
+/// Finds one kind of job again from its stored record: after a restart, or once the session no
+/// longer keeps the job in memory.
 ///
-/// A plugin registers it with [`Activation::runner`](crate::Activation::runner), and a job names
-/// it with [`JobSpec::runner`](crate::JobSpec::runner).
+/// A plugin registers it with [`Activation::runner`](crate::Activation::runner), and a job names it
+/// with [`JobSpec::runner`](crate::JobSpec::runner).
 ///
 /// ```
 /// use scopetree_host::store::JobRecord;
@@ -95,10 +96,11 @@ pub trait Runner: Send + Sync + 'static {
         Ok(Recovered::Ended(Ending::host_died()))
     }
 
-    /// Ends whatever is left of any other job whose host has gone, and says how the job ended.
+    /// Kills what is left of a job whose host has gone and that is neither detached nor
+    /// recoverable, and says how the job ended.
     ///
     /// `dir` is the job's directory, which may not exist. With `None` or an error, the job is
-    /// `lost`. It can be called more than once for a job. `scope` closes when it returns.
+    /// `lost`. This can be called more than once for a job. `scope` closes when it returns.
     async fn clean_up(
         &self,
         _record: &JobRecord,

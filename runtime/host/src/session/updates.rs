@@ -25,10 +25,11 @@ impl Session {
         self.state().update(|state| state.add_update(job, update));
     }
 
-    /// Runs `follower`, which sends updates about `job`, beside the job and through any rebuild.
+    /// Runs `follower` alongside `job`, so that it can [send updates](Self::send_update) about it.
+    /// A plugin rebuild does not stop it.
     ///
-    /// The job's notice waits for it, so that a last update comes first. A second after the job's
-    /// end, it is dropped.
+    /// The job's notice waits for the follower, so a last update arrives before the notice. The
+    /// follower is dropped one second after the job ends.
     pub fn follow_job(&self, job: &Job, follower: impl Future<Output = ()> + Send + 'static) {
         let watch = Watch::new(self.core(), job, false);
         let follow = async move |scope: Scope| {
@@ -54,7 +55,7 @@ impl Session {
         outside_any_span(|| drop(self.work_scope().fork(format!("follows {}", job.id()), follow)));
     }
 
-    /// Takes up to 16 waiting updates, for an agent that lives elsewhere.
+    /// Takes up to 16 waiting job updates, for an external agent such as an MCP client.
     pub fn take_updates(&self) -> (Vec<JobUpdate>, Receipt) {
         let batch = self.state().update(State::reserve_updates);
         (batch.iter().cloned().collect(), Receipt::new(self.core(), Vec::new()).with_updates(batch))

@@ -9,10 +9,12 @@ use crate::state::State;
 const PROMPT_BYTES: usize = 32 << 10;
 
 impl Session {
-    /// Schedules a wake. It is stored, and holds no query.
+    /// Schedules a wake: a prompt that is sent to this session later. It is stored, and no query
+    /// waits for it.
     ///
-    /// It fires while the session is open or reaped. After a close or a restart it fires once the
-    /// session is resumed; see [`Location::resume_for_wakes`](crate::Location::resume_for_wakes).
+    /// It fires while the session is open, or was closed by its idle limit. After any other close
+    /// or a restart, it fires once the session is resumed; see
+    /// [`Location::resume_for_wakes`](crate::Location::resume_for_wakes).
     pub async fn schedule(&self, spec: WakeSpec) -> Result<Wake, Error> {
         let wake = self.resolve_wake(spec)?;
         let added = wake.clone();

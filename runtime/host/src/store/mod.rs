@@ -51,8 +51,10 @@ pub trait Store: Send + Sync + 'static {
     /// One session. Its `owner` is set only if that host is alive.
     async fn session(&self, id: &SessionId) -> anyhow::Result<Option<SessionRecord>>;
 
-    /// The top-level sessions that match, the most recently used first, with `owner` as in
-    /// [`session`](Self::session). By default it fails with [`ErrorCode::Unsupported`].
+    /// The top-level sessions that match, in descending order of `used_ms` and then of id. `owner`
+    /// is set as in [`session`](Self::session).
+    ///
+    /// By default it fails with [`ErrorCode::Unsupported`].
     async fn sessions(&self, _query: &SessionQuery) -> anyhow::Result<Vec<SessionRecord>> {
         Err(Error::new(ErrorCode::Unsupported, "this store cannot list its sessions").into())
     }
@@ -80,7 +82,8 @@ pub trait Store: Send + Sync + 'static {
         false
     }
 
-    /// The values that match, in the order of their keys.
+    /// The values that match, in the order of their keys. An unknown kind of query must be an
+    /// error.
     async fn values(&self, _query: &ValueQuery) -> anyhow::Result<Vec<ValueRecord>> {
         Err(Error::new(ErrorCode::Unsupported, "this store keeps no values").into())
     }

@@ -57,9 +57,9 @@ pub struct JobRecord {
     pub text: String,
     /// The size of its files when it ended; 0 once they are deleted.
     pub file_bytes: u64,
-    /// Whether its session has heard of its end.
+    /// Whether its result has been delivered to its session.
     pub acknowledged: bool,
-    /// Whether the call that started it has waited for it all along.
+    /// Whether the tool call that started it has been waiting for it ever since.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub foreground: bool,
 }
@@ -71,13 +71,14 @@ impl JobRecord {
         self.runner_state["session"].as_str().filter(|_| is_subagent).map(SessionId::from)
     }
 
-    /// Whether it has ended and its session has not heard.
+    /// Whether it has ended and its result has not been delivered.
     pub fn is_unread(&self) -> bool {
         self.status.state.has_ended() && !self.acknowledged
     }
 
-    /// Whether it keeps its closed session from expiring: it has a result that is unread, or may
-    /// yet get one. A job that was stopped or lost has none, and nor has one that died with its host.
+    /// Whether it keeps its closed session from expiring, because it has an undelivered result or
+    /// may still produce one. A job that was stopped, was lost or died with its host has no such
+    /// result.
     pub fn keeps_session(&self) -> bool {
         match self.status.state {
             JobState::Running => self.recoverable,
@@ -125,7 +126,7 @@ pub enum Write {
     PutJob(Box<JobRecord>),
     /// Forgets a job that could not be launched.
     RemoveJob(JobId),
-    /// Marks an ended job as heard of.
+    /// Marks a finished job's result as delivered.
     Acknowledge(JobId),
     /// Adds or replaces a wake.
     PutWake(Wake),
@@ -206,7 +207,7 @@ pub enum JobFilter {
 pub struct Retention {
     /// The age of a job or a closed session. Default: 30 days.
     pub age: Duration,
-    /// Jobs that have been heard of. Default: 10,000.
+    /// Finished jobs whose result was delivered. Default: 10,000.
     pub jobs: usize,
     /// Closed top-level sessions, each with its subagents and jobs. Default: 1,000.
     pub sessions: usize,

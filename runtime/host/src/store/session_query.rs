@@ -16,7 +16,7 @@ pub struct SessionQuery {
     pub with_pending_jobs: bool,
     /// Only those that are listed after the one with this `used_ms` and id: the next page.
     pub after: Option<(u64, SessionId)>,
-    /// Only so many, of the most recently used.
+    /// At most this many, the most recently used first.
     pub newest: Option<usize>,
 }
 

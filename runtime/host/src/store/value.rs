@@ -12,7 +12,7 @@ pub struct ValueKey {
     pub namespace: String,
     /// The session that it is deleted with. A value of no session never expires.
     pub session: Option<SessionId>,
-    /// Its name within those.
+    /// Its name, which is unique within the namespace and the session.
     pub name: String,
 }
 

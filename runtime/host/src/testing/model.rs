@@ -32,7 +32,7 @@ pub struct ScriptedModel {
     shown: Arc<Mutex<VecDeque<Shown>>>,
 }
 
-/// What a [`ScriptedModel`] was shown in one call, beside the conversation.
+/// What a [`ScriptedModel`] was given in one call, apart from the conversation.
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
 pub struct Shown {

@@ -14,8 +14,8 @@ use crate::session::{JobContext, Session, SubagentSpec};
 
 /// One call of a tool, as its handler and the hooks see it.
 ///
-/// While the call lasts, no notice is sent for a job that it started or watches, since its result
-/// may yet carry that ending.
+/// A call *watches* the jobs that it starts or looks up. No notice is sent for a watched job while
+/// the call lasts, since the call's own result may report how the job ended.
 #[derive(Clone)]
 pub struct ToolCall(Arc<Inner>);
 
@@ -102,10 +102,10 @@ impl ToolCall {
         Ok(job)
     }
 
-    /// The job's status, for a result that carries it.
+    /// The job's status, for a tool that includes it in its result.
     ///
-    /// If the job has ended, recording this call's result acknowledges its notice, so the result
-    /// must show that status and the end of the output. A call that fails acknowledges nothing.
+    /// If the job has ended, that result replaces the job's notice, so it must show this status and
+    /// the end of the output. If the call fails, the notice is still sent.
     pub fn report(&self, job: &Job) -> JobStatus {
         self.watch(job, false, false);
         let status = job.status();
@@ -113,7 +113,7 @@ impl ToolCall {
         status
     }
 
-    /// Like [`report`](Self::report), and counts the job's processes off the runtime's threads.
+    /// Like [`report`](Self::report), but counts the job's live processes on a blocking thread.
     pub async fn report_async(&self, job: &Job) -> JobStatus {
         self.watch(job, false, false);
         let status = job.status_async().await;

@@ -1,7 +1,7 @@
-//! What a model reads of a tool's result: the output itself, and what is unusual about it.
+//! The *brief form* of a tool's result: the compact text that a model reads in place of the JSON.
 //!
-//! What it adds is in square brackets. A long output shows its start and its end, and
-//! says how to read the rest. The wording is for models, and may change in any release.
+//! It has the output, and anything unusual in square brackets. A long output shows its start and its
+//! end, and says how to read the rest. The wording is for models, and may change in any release.
 //!
 //! ```
 //! use scopetree_host::{brief, serde_json::json};
@@ -28,9 +28,10 @@ pub fn result(tool: &str, output: &Value, is_error: bool) -> String {
     with_news(tool, output, is_error, &[])
 }
 
-/// Like [`result`], followed by notices and job updates, each as its event serialises.
+/// Like [`result`], followed by `news`: notices and job updates, each serialised as its event.
 ///
-/// It is for an agent that lives elsewhere, and hears of its jobs only in replies.
+/// This is for an external agent, such as an MCP client, which learns of its jobs only from tool
+/// results.
 pub fn with_news(tool: &str, output: &Value, is_error: bool, news: &[Value]) -> String {
     let asked = Report::of(output).map_or(0, |report| report.asked_bytes());
     let limit = MAX_BYTES.max(asked.saturating_add(MAX_BYTES - PAGE_BYTES));

@@ -39,14 +39,16 @@ struct Assignment {
 }
 
 impl Session {
-    /// Starts a subagent as a job, whose text is the subagent's final answer. One that fails or is
-    /// stopped hands over what it had said. [`Job::write`] steers it at its next step.
+    /// Starts a subagent as a job. The job's text is the subagent's final answer, or what it had
+    /// said so far if it fails or is stopped. [`Job::write`] sends it a message for its next step.
     ///
-    /// That answer is held like a query's. If a tool call waits for it, the hold ends at the
-    /// running query's ceiling, and the job fails with an answer that may be stale. A detached job
-    /// that the subagent leaves running passes to this session. After a crash, resuming this
-    /// session resumes the subagent under the same job, up to three times in a row, unless it has
-    /// its own [`backend`](SubagentSpec::backend).
+    /// The answer is held back like a query's. If a tool call is waiting for it, the hold ends at
+    /// the running query's ceiling, and the job fails with an answer that may be stale. A detached
+    /// job that the subagent leaves running passes to this session.
+    ///
+    /// After a crash, resuming this session resumes the subagent as the same job, at most three
+    /// times in a row. That does not apply to a subagent with its own
+    /// [`backend`](SubagentSpec::backend).
     pub async fn start_subagent(&self, spec: SubagentSpec) -> Result<Job, Error> {
         self.launch_subagent(spec, None).await
     }

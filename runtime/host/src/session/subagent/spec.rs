@@ -53,7 +53,8 @@ impl SubagentSpec {
         self
     }
 
-    /// Its [working directory](crate::Session::cwd), from its parent's. It keeps its parent's plugins.
+    /// Sets its [working directory](crate::Session::cwd), relative to its parent's. It still uses
+    /// its parent's plugins.
     pub fn cwd(mut self, cwd: impl Into<PathBuf>) -> Self {
         self.cwd = Some(cwd.into());
         self
