@@ -109,7 +109,7 @@ impl Drop for Bill<'_> {
 
 /// rig takes a pause, a refusal and an empty reply for successes.
 fn judge(settings: &Settings, response: &CompletionResponse, seen: &Seen) -> Result<(), Failure> {
-    use ModelErrorKind::{ContextOverflow, CutCall, Empty, Unfinished};
+    use ModelErrorKind::{ContextOverflow, Empty, TruncatedToolCall, Unfinished};
 
     let model = &settings.model;
     let reason = seen.stop_reason.as_str();
@@ -123,7 +123,7 @@ fn judge(settings: &Settings, response: &CompletionResponse, seen: &Seen) -> Res
     }
     let finish = response.finish_reason();
     if finish == Some(FinishReason::Length) {
-        let kind = if calls.max(seen.calls) > 0 { CutCall } else { Unfinished };
+        let kind = if calls.max(seen.calls) > 0 { TruncatedToolCall } else { Unfinished };
         return cut_off(&format!("it reached the token limit ({reason})"), kind);
     }
     let word = reason.to_ascii_lowercase();

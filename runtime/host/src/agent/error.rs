@@ -17,7 +17,7 @@ pub enum ModelErrorKind {
     ContextOverflow,
     /// The token limit cut off a reply that had tool calls. The agent tells the model, and
     /// continues.
-    CutCall,
+    TruncatedToolCall,
     /// The reply had no text and no call. The agent keeps its earlier answer, if it has one.
     Empty,
     /// The reply was refused or cut short, and asking again would not help.

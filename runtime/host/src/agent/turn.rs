@@ -72,7 +72,9 @@ impl Turn<'_> {
                 Err(Stop::Model(cause)) => {
                     let kind = cause.find::<ModelError>().map(ModelError::kind);
                     match (kind, self.history.earlier_answer()) {
-                        (Some(ModelErrorKind::CutCall), _) if cut_replies < CUT_REPLIES => {
+                        (Some(ModelErrorKind::TruncatedToolCall), _)
+                            if cut_replies < CUT_REPLIES =>
+                        {
                             cut_replies += 1;
                             self.tell_of_cut_call(&cause).await?;
                             continue;

@@ -32,6 +32,7 @@ impl Location {
 /// Holds nothing of the plugin's, and finds its model anew for each call.
 struct ByName {
     name: String,
+    qualified_name: String,
     context_size: Option<u64>,
     reads_images: bool,
     lacks_price: bool,
@@ -39,9 +40,9 @@ struct ByName {
 
 impl ByName {
     fn of(name: &str, model: &dyn Model) -> Self {
-        let name = name.to_owned();
         Self {
-            name,
+            name: name.to_owned(),
+            qualified_name: model.qualified_name().unwrap_or(name).to_owned(),
             context_size: model.context_size(),
             reads_images: model.reads_images(),
             lacks_price: model.lacks_price(),
@@ -68,7 +69,7 @@ impl Model for ByName {
     }
 
     fn qualified_name(&self) -> Option<&str> {
-        Some(&self.name)
+        Some(&self.qualified_name)
     }
 
     fn context_size(&self) -> Option<u64> {

@@ -31,7 +31,7 @@ impl Model for RandomModel {
             return Ok(ModelReply::text("a summary"));
         }
         team::check_request(life, request);
-        let kinds = [ModelErrorKind::ContextOverflow, ModelErrorKind::CutCall];
+        let kinds = [ModelErrorKind::ContextOverflow, ModelErrorKind::TruncatedToolCall];
         if let Some(kind) = life.pick(&kinds).filter(|_| !life.is_calm() && life.one_in(10)) {
             life.note(format_args!("{session}: the model fails with {kind:?}"));
             return Err(ModelError::new(kind, "the reply did not fit").into());
