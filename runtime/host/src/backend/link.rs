@@ -72,7 +72,10 @@ impl Link {
     /// [`Event::Started`], [`Event::Held`] and [`Event::Result`] are ignored, since only the host
     /// may emit them.
     pub async fn emit(&self, event: Event) {
-        if !matches!(event, Event::Result(_) | Event::Started { .. } | Event::Held { .. }) {
+        if !matches!(
+            event,
+            Event::Result(_) | Event::Started { .. } | Event::Held { .. } | Event::Unknown
+        ) {
             self.session.core().emit(event).await;
         }
     }
