@@ -89,7 +89,9 @@ struct Lines;
 
 impl<S: Subscriber> Layer<S> for Lines {
     fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
-        let mut message = String::new();
+        let is_of_exporter = event.metadata().target().starts_with("opentelemetry");
+        let mut message =
+            String::from(if is_of_exporter { "traces are not exported: " } else { "" });
         let _ = DefaultFields::new().format_fields(Writer::new(&mut message), event);
         let request = Request::Write(*event.metadata().level(), message);
         if QUEUE.get().is_some_and(|queue| queue.try_send(request).is_err()) {

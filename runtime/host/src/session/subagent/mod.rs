@@ -4,7 +4,7 @@ mod findings;
 mod run;
 mod spec;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -18,6 +18,7 @@ use super::{JobContext, Recovered, Runner, Session, SessionOptions};
 use crate::backend::Backend;
 use crate::base::{Error, ErrorCode, SessionId, within};
 use crate::data::Budget;
+use crate::env::Env;
 use crate::job::{Ending, Job};
 use crate::state::State;
 use crate::store::{JobRecord, SUBAGENT_RUNNER};
@@ -87,12 +88,16 @@ impl Session {
             ..SessionOptions::new()
         };
         asked.check_store(self.env())?;
+        let cwd = match &spec.cwd {
+            Some(cwd) => Some(directory(self.env(), self.cwd().join(cwd)).await?),
+            None => None,
+        };
         let new = Assignment {
             session: SessionId::random(),
             prompt: spec.prompt.clone(),
             earlier_messages: 0,
             agent: asked.agent,
-            cwd: spec.cwd.as_deref().map(|cwd| directory(&self.cwd().join(cwd))).transpose()?,
+            cwd,
             budget: asked.budget,
         };
         match &spec.resume {
@@ -189,9 +194,10 @@ impl Session {
     }
 }
 
-fn directory(path: &Path) -> Result<PathBuf, Error> {
-    let found = path.canonicalize().ok().filter(|it| it.is_dir() && it.to_str().is_some());
-    found.ok_or_else(|| {
+async fn directory(env: &Env, path: PathBuf) -> Result<PathBuf, Error> {
+    let asked = path.clone();
+    let find = move || asked.canonicalize().ok().filter(|it| it.is_dir() && it.to_str().is_some());
+    env.blocking.run(find).await.flatten().ok_or_else(|| {
         let message =
             format!("a subagent cannot work in {}: it is no usable directory", path.display());
         Error::new(ErrorCode::CwdNotFound, message)

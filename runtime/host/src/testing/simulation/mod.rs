@@ -33,9 +33,9 @@ type OpenStore = dyn Fn() -> LocalBoxFuture<'static, Arc<dyn Store>>;
 /// Drives a host with a random workload, and checks its guarantees.
 ///
 /// A seed decides the prompts, jobs, nested subagents, stops, rebuilds, wakes, cancels, closes,
-/// approvals, budgets, suspends, crashes and resumes. It also decides when the store, the model, the jobs and the plugins are
-/// slow, fail, hang or panic. The same seed gives the same history, provided that any plugin or
-/// store of your own uses no thread, real I/O or unseeded randomness.
+/// approvals, budgets, suspends, crashes and resumes. It also decides when the store, the model,
+/// the jobs and the plugins are slow, fail, hang or panic. The same seed gives the same history,
+/// provided that any plugin or store of your own uses no thread, real I/O or unseeded randomness.
 ///
 /// It makes its own runtime, so call it from a plain `#[test]`.
 ///

@@ -55,7 +55,7 @@ impl Stage {
 
     async fn act_on(&self, session: &Session) {
         let life = &self.life;
-        match life.below(27) {
+        match life.below(32) {
             0..8 => {
                 let mut options =
                     QueryOptions::new().ceiling(life.pick_time(&[0, 1000, 30_000, 120_000]));
@@ -80,10 +80,10 @@ impl Stage {
             20 => self.close(session).await,
             21 => self.look(session).await,
             22 => self.visit_a_finished_subagent().await,
-            26 | 27 => self.enqueue(session).await,
-            28.. => self.answer_an_approval(session).await,
             23 | 24 => self.follow_a_job(session),
             25 => self.attach_a_fiber(session),
+            27 | 28 => self.enqueue(session).await,
+            29.. => self.answer_an_approval(session).await,
         }
     }
 
