@@ -27,6 +27,8 @@ fn flooding(arguments: &str) -> String {
 
 #[tokio::test]
 async fn a_signal_during_a_hold_gives_a_result_and_its_exit_code() {
+    // Under `nohup`, the binary would inherit an ignored SIGHUP. A handled one is reset for it.
+    let _handled = tokio::signal::unix::signal(tokio::signal::unix::SignalKind::hangup()).unwrap();
     for (signal, code) in [(Signal::INT, 130), (Signal::TERM, 143), (Signal::HUP, 129)] {
         let sandbox = sandbox!();
         let mut run = started(&sandbox, &background(ENDLESS), &[]).await;
