@@ -97,7 +97,11 @@ impl fmt::Display for CloseError {
     }
 }
 
-impl std::error::Error for CloseError {}
+impl std::error::Error for CloseError {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        Some(self.cause.as_ref()?)
+    }
+}
 
 /// A body or finalizer that was still running at the deadline of a close.
 #[derive(Clone, Debug)]

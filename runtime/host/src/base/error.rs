@@ -141,12 +141,12 @@ impl From<Cause> for Error {
 }
 
 /// Formats an error and its sources as `{error:#}` does, but without repetition: the text of an
-/// [`Error`] or a [`Cause`] already includes its sources.
+/// [`Error`], a [`Cause`] or a [`CloseError`](scopetree::CloseError) already includes its sources.
 pub fn describe(error: &anyhow::Error) -> String {
     let mut parts = Vec::new();
     for link in error.chain() {
         parts.push(link.to_string());
-        if link.is::<Error>() || link.is::<Cause>() {
+        if link.is::<Error>() || link.is::<Cause>() || link.is::<scopetree::CloseError>() {
             break;
         }
     }

@@ -11,14 +11,11 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use scopetree::Scope;
-use tokio::time::Instant;
 
 pub(crate) use self::files::JobFiles;
 use self::lane::SessionLanes;
 pub(crate) use self::lane::{Front, Lane};
-use crate::base::{
-    Blocking, Clock, Deadlines, Error, HostId, JobId, Limits, SessionId, Suspension,
-};
+use crate::base::{Blocking, Clock, Deadlines, HostId, JobId, Limits, SessionId, Suspension};
 use crate::store::Store;
 
 /// Holding it does not keep the host open.
@@ -40,7 +37,7 @@ pub(crate) struct Env {
     /// Holds the retries of store calls, and the writes that nobody waits for any more.
     pub(crate) writers: Scope,
     pub(crate) lanes: SessionLanes,
-    pub(crate) last_store_error: Mutex<Option<(Instant, Error)>>,
+    pub(crate) outage: Mutex<Option<store_calls::Outage>>,
     /// The open sessions of all locations. A store's claim only keeps other hosts out.
     pub(crate) sessions: Mutex<HashMap<SessionId, Scope>>,
 }

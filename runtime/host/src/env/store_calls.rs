@@ -21,7 +21,21 @@ const DEADLINES_FOR_A_CALL: u32 = 3;
 /// What was written for a refused request is taken back for this many store deadlines.
 const DEADLINES_FOR_AN_UNDO: u32 = 60;
 
+/// Failures of the store that are at most a store deadline apart.
+#[derive(Debug, Clone)]
+pub(crate) struct Outage {
+    began: Instant,
+    last_seen: Instant,
+    error: Error,
+}
+
 impl Env {
+    /// Since when the store has been failing, if it still is.
+    pub(crate) fn outage_began(&self) -> Option<Instant> {
+        let outage = self.outage.lock();
+        outage.as_ref().filter(|it| it.last_seen.elapsed() <= self.store_wait()).map(|it| it.began)
+    }
+
     /// How long a caller waits for the store. Even with no time for retries, one call needs some.
     pub(crate) fn store_wait(&self) -> Duration {
         self.deadlines.store.max(Duration::from_millis(100))
@@ -29,9 +43,9 @@ impl Env {
 
     /// Why a caller that has waited since `began` has no answer.
     pub(crate) fn store_overdue(&self, began: Instant) -> Error {
-        let last = self.last_store_error.lock().clone().filter(|(at, _)| *at >= began);
+        let last = self.outage.lock().clone().filter(|outage| outage.last_seen >= began);
         let silence = || anyhow::anyhow!("it did not answer within {:?}", self.store_wait());
-        last.map_or_else(|| Error::store(silence()), |(_, error)| error)
+        last.map_or_else(|| Error::store(silence()), |outage| outage.error)
     }
 
     /// One call, which is not repeated.
@@ -48,8 +62,10 @@ impl Env {
 
     fn note_failure(&self, error: anyhow::Error) -> Error {
         let (message, error) = (describe(&error), Error::store(error));
-        let earlier = self.last_store_error.lock().replace((Instant::now(), error.clone()));
-        if earlier.is_none_or(|(at, _)| at.elapsed() > self.store_wait()) {
+        let (ongoing, last_seen) = (self.outage_began(), Instant::now());
+        let began = ongoing.unwrap_or(last_seen);
+        *self.outage.lock() = Some(Outage { began, last_seen, error: error.clone() });
+        if ongoing.is_none() {
             tracing::warn!("the store failed: {message}");
         }
         error

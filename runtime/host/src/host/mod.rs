@@ -55,8 +55,12 @@ impl Drop for Owner {
 /// Closes the locations and then the services, each within the close deadline (rule 2). Closing the
 /// services ends the retries that the locations may be waiting for.
 async fn close_in_order(env: &Env, locations: &Scope) -> Result<(), CloseError> {
-    let closed = locations.close_within(env.deadlines.close).await;
-    closed.and(env.services.close_within(env.deadlines.close).await)
+    let Deadlines { close, grace, stop, .. } = env.deadlines;
+    // A store that has been failing has had part of its time. Jobs still get theirs.
+    let outage = env.outage_began().map(|began| began.elapsed()).unwrap_or_default();
+    let limit = close.saturating_sub(outage).max(grace.saturating_add(stop).min(close));
+    let closed = locations.close_within(limit).await;
+    closed.and(env.services.close_within(close).await)
 }
 
 impl Host {
@@ -261,7 +265,7 @@ impl HostBuilder {
             observers: services.child("observers"),
             writers: services.child_with("writers", ScopeOptions::new().parallel()),
             lanes: Default::default(),
-            last_store_error: Default::default(),
+            outage: Default::default(),
             services,
             sessions: Default::default(),
         });

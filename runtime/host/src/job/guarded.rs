@@ -1,25 +1,32 @@
-//! Outside work, wrapped so that its panics stay with its own job (rule 6).
+//! Outside work, wrapped so that its panics and hangs stay with its own job (rule 6).
 
 use std::any::TypeId;
+use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use async_trait::async_trait;
 use futures::FutureExt;
 
-use super::{Ending, FutureWork, Output, ProcessInfo, Progress, Work};
-use crate::base::{JobId, contain, contain_async, dispose};
+use super::{Chunk, Ending, FutureWork, Output, ProcessInfo, Progress, Work};
+use crate::base::{JobId, contain, contain_async, dispose, within};
+
+/// For one read of a job's output, or one write to its input.
+const ANSWER_DEADLINE: Duration = Duration::from_secs(60);
 
 pub(crate) struct GuardedWork {
     job: JobId,
     /// `None` only while it is dropped.
     work: Option<Arc<dyn Work>>,
     is_future: bool,
+    /// Nobody knows then whether the work has ended.
+    wait_has_panicked: AtomicBool,
 }
 
 impl GuardedWork {
     pub(crate) fn new<W: Work>(job: &JobId, work: W) -> Arc<Self> {
-        let is_future = Self::wraps_future::<W>();
-        Arc::new(Self { job: job.clone(), work: Some(Arc::new(work)), is_future })
+        Self::of(job, Arc::new(work), Self::wraps_future::<W>())
     }
 
     pub(crate) fn wraps_future<W: Work>() -> bool {
@@ -27,7 +34,12 @@ impl GuardedWork {
     }
 
     pub(crate) fn shared(job: &JobId, work: Arc<dyn Work>) -> Arc<Self> {
-        Arc::new(Self { job: job.clone(), work: Some(work), is_future: false })
+        Self::of(job, work, false)
+    }
+
+    fn of(job: &JobId, work: Arc<dyn Work>, is_future: bool) -> Arc<Self> {
+        let wait_has_panicked = AtomicBool::new(false);
+        Arc::new(Self { job: job.clone(), work: Some(work), is_future, wait_has_panicked })
     }
 
     /// A plain future has no processes and no files, so looking at it cannot block.
@@ -37,7 +49,12 @@ impl GuardedWork {
 
     pub(crate) async fn wait(&self) -> Ending {
         let ending = contain_async("its wait", async { Ok(self.work().wait().await) }).await;
+        self.wait_has_panicked.store(ending.is_err(), Ordering::Relaxed);
         ending.unwrap_or_else(|panic| Ending::failed(panic.to_string()))
+    }
+
+    pub(crate) fn wait_has_panicked(&self) -> bool {
+        self.wait_has_panicked.load(Ordering::Relaxed)
     }
 
     pub(crate) async fn stop(&self, grace: Duration) -> Vec<String> {
@@ -54,7 +71,7 @@ impl GuardedWork {
     }
 
     pub(crate) async fn write(&self, text: &str, eof: bool) -> anyhow::Result<()> {
-        contain_async("the job's input", async { self.work().write(text, eof).await }).await
+        answer("the job's input", async { self.work().write(text, eof).await }).await
     }
 
     pub(crate) fn progress(&self) -> Progress {
@@ -83,4 +100,37 @@ impl Drop for GuardedWork {
     fn drop(&mut self) {
         dispose(format_args!("job {}", self.job), self.work.take());
     }
+}
+
+pub(super) struct GuardedOutput(pub(super) Arc<dyn Output>);
+
+#[async_trait]
+impl Output for GuardedOutput {
+    async fn read(&self, cursor: u64, max_bytes: usize) -> anyhow::Result<Chunk> {
+        answer("the job's output", async { self.0.read(cursor, max_bytes).await }).await
+    }
+
+    async fn tail(&self, cursor: u64, max_bytes: usize) -> anyhow::Result<Chunk> {
+        answer("the job's output", async { self.0.tail(cursor, max_bytes).await }).await
+    }
+
+    async fn grown(&self, cursor: u64) {
+        self.0.grown(cursor).await;
+    }
+
+    fn log_path(&self) -> Option<PathBuf> {
+        contain("`Output::log_path`", || self.0.log_path())?
+    }
+
+    async fn screen(&self) -> anyhow::Result<Option<String>> {
+        answer("the job's screen", async { self.0.screen().await }).await
+    }
+}
+
+async fn answer<T>(
+    what: &'static str,
+    call: impl Future<Output = anyhow::Result<T>>,
+) -> anyhow::Result<T> {
+    let answer = within(ANSWER_DEADLINE, contain_async(what, call)).await;
+    answer.unwrap_or_else(|| anyhow::bail!("{what} did not answer within {ANSWER_DEADLINE:?}"))
 }

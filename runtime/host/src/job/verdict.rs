@@ -119,6 +119,7 @@ impl Job {
     }
 
     pub(crate) fn set_output(&self, output: Option<Arc<dyn Output>>) {
+        let output = output.map(|own| Arc::new(super::guarded::GuardedOutput(own)) as _);
         self.0.state.update(|state| state.output = output);
     }
 

@@ -171,6 +171,16 @@ async fn a_parent_closes_a_host_on_a_failing_store_as_its_own_close_does() {
     assert_eq!((closed.is_err(), took), (true, 30));
 }
 
+#[tokio::test(start_paused = true)]
+async fn a_close_does_not_start_afresh_to_wait_for_a_store_that_has_long_failed() {
+    let (store, test) = on_flaky_store().await;
+    test.session().start_job(JobSpec::new("job"), |_| slept(1)).await.unwrap();
+    store.down.store(true, SeqCst);
+    pass(40).await;
+    let (closed, took) = timed(test.host().close()).await;
+    assert_eq!((closed.is_err(), took), (true, 13));
+}
+
 struct Relayed(tokio::sync::watch::Receiver<bool>);
 
 #[async_trait]

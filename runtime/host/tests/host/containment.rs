@@ -104,3 +104,66 @@ async fn closing_the_host_from_a_tool_only_requests_it() {
     test.host().scope().closed().await;
     test.close().await;
 }
+
+/// It has something outside its job's scope, and its output is broken.
+#[derive(Clone)]
+struct Untidy {
+    stops: Log,
+    panics: bool,
+}
+
+#[async_trait]
+impl Work for Untidy {
+    async fn wait(&self) -> Ending {
+        assert!(!self.panics, "in wait");
+        Ending::completed("done")
+    }
+
+    async fn stop(&self, _: Duration) -> Vec<String> {
+        self.stops.push("stop");
+        Vec::new()
+    }
+
+    async fn drained(&self) {
+        pass(if self.panics { 0 } else { 9999 }).await;
+    }
+
+    fn output(&self) -> Option<Arc<dyn Output>> {
+        Some(Arc::new(self.clone()))
+    }
+}
+
+#[async_trait]
+impl Output for Untidy {
+    async fn read(&self, _: u64, _: usize) -> anyhow::Result<Chunk> {
+        std::future::pending().await
+    }
+
+    async fn tail(&self, _: u64, _: usize) -> anyhow::Result<Chunk> {
+        panic!("in tail")
+    }
+
+    async fn grown(&self, _: u64) {}
+}
+
+#[tokio::test(start_paused = true)]
+async fn work_that_may_have_left_something_is_stopped_by_the_close() {
+    for panics in [false, true] {
+        let (test, stops) = (TestHost::start([]).await, Log::default());
+        let work = Untidy { stops: stops.clone(), panics };
+        let job = test.session().start_work(JobSpec::new("job"), async |_| Ok(work)).await.unwrap();
+        job.ended().await;
+        test.close().await;
+        assert_eq!(stops.take(), ["stop"], "panics: {panics}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn output_that_hangs_or_panics_is_an_error() {
+    let test = TestHost::start([]).await;
+    let work = Untidy { stops: Log::default(), panics: false };
+    let job = test.session().start_work(JobSpec::new("job"), async |_| Ok(work)).await.unwrap();
+    assert!(job.output().read(0, 9).await.unwrap_err().to_string().contains("did not answer"));
+    assert!(job.output().tail(0, 9).await.unwrap_err().to_string().contains("in tail"));
+    test.close().await;
+}

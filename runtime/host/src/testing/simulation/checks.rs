@@ -182,6 +182,11 @@ pub(super) async fn results(world: &World, roots: &[SessionId]) -> anyhow::Resul
         let heard = conversation(world, &world.store.messages(&session, 0).await?);
         for job in world.store.jobs(&JobQuery::new(JobFilter::All).session(&session)).await? {
             let id = &job.status.job;
+            let written = world.ledger().jobs.get(id).map(|it| (it.status.state, it.text.clone()));
+            if written != Some((job.status.state, job.text.clone())) {
+                world
+                    .violate(format_args!("invariant 6: the store has changed the result of {id}"));
+            }
             let process = world.ledger().processes.get(id).cloned();
             let is_owed = roots.contains(&session) || process.is_some_and(|it| it.detached);
             if job.acknowledged != heard.contains(id) || is_owed && !job.acknowledged {

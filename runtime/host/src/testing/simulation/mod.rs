@@ -75,13 +75,17 @@ impl Simulation {
         self
     }
 
-    /// Lets the model make this call, among its others.
+    /// Lets the model make this call, among its others. Its result is not checked: an error or a
+    /// panic in a tool breaks no guarantee of the host's.
     pub fn call(mut self, tool: impl Into<String>, input: Value) -> Self {
         self.calls.push((tool.into(), input));
         self
     }
 
     /// Runs each seed on an empty store from `open`. The simulated faults are added on top of it.
+    ///
+    /// This checks the host on your store. To check the store's own contract, also run
+    /// [`store_conformance`](super::store_conformance).
     pub fn store<S, F>(mut self, open: impl Fn() -> F + 'static) -> Self
     where
         S: Store,

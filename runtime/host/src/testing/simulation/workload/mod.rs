@@ -197,6 +197,12 @@ impl Stage {
     async fn finish(self, roots: &[SessionId]) -> anyhow::Result<()> {
         let life = &self.life;
         self.rebuild().await;
+        for plugin in self.location.plugins().into_iter().filter(|plugin| !plugin.active) {
+            if life.guest_plugins.iter().any(|guest| guest.id() == plugin.id) {
+                let why = plugin.error.unwrap_or_default();
+                life.violate(format_args!("plugin {} does not start: {why}", plugin.id));
+            }
+        }
         for id in roots {
             let session = self.resume(id).await.ok_or(Error::invalid("no last resume"))?;
             self.come_to_rest(&session).await;
