@@ -7,9 +7,9 @@ reloads it while the jobs run on:
     id = "mcp"
     name = "policy"
     command = "python3"
-    args = ["policy.py"]
+    args = ["~/.config/scopetree/policy.py"]
     hooks = true
-    watch = ["policy.py"]
+    watch = ["~/.config/scopetree/policy.py"]
 """
 
 import json

@@ -1,4 +1,4 @@
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::fs::{File, OpenOptions};
 use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
@@ -18,7 +18,8 @@ use serde_json::json;
 /// A line has `time`, `session`, `call`, `tool` and `input`. It is written before the tool runs, so
 /// a crash hides no call, and a call that cannot be recorded is refused. For the same reason the
 /// plugin is a guard. A line shows that a call was asked for: a later plugin or the approver may
-/// still refuse it. One that an earlier plugin refuses is recorded too, with its `error`.
+/// still refuse it. One that an earlier plugin refuses is recorded too, with its `error`. One
+/// that a later plugin rewrites gets a second line, with the final `input`.
 #[derive(Debug, Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Audit {
@@ -60,12 +61,13 @@ impl Plugin for Audit {
         log.append(String::new()).await?;
         let late = log.clone();
         plugin.before_call(async move |call: ToolCall, request: ToolUse| {
-            if !Recorded::has(&call) {
+            if !Recorded::has(&call, &request) {
                 log.append(line(&call, &request, None)).await?;
-                Recorded::mark(&call);
+                Recorded::mark(&call, request);
             }
             Ok(Decision::Allow)
         })?;
+        plugin.check_rewrites()?;
         plugin.after_call(async move |call: ToolCall, request: ToolUse, result: ToolResult| {
             if Recorded::unmark(&call) {
                 return Ok(());
@@ -78,24 +80,24 @@ impl Plugin for Audit {
 
 /// A session's calls that have their line and have not ended. A call may span a rebuild.
 #[derive(Default)]
-struct Recorded(Mutex<HashSet<String>>);
+struct Recorded(Mutex<HashMap<String, ToolUse>>);
 
 impl Recorded {
-    fn with<T>(call: &ToolCall, act: impl FnOnce(&mut HashSet<String>) -> T) -> T {
+    fn with<T>(call: &ToolCall, act: impl FnOnce(&mut HashMap<String, ToolUse>) -> T) -> T {
         let recorded = call.session().extension::<Self>();
         act(&mut recorded.0.lock())
     }
 
-    fn has(call: &ToolCall) -> bool {
-        Self::with(call, |calls| calls.contains(call.id()))
+    fn has(call: &ToolCall, request: &ToolUse) -> bool {
+        Self::with(call, |calls| calls.get(call.id()) == Some(request))
     }
 
-    fn mark(call: &ToolCall) {
-        Self::with(call, |calls| calls.insert(call.id().into()));
+    fn mark(call: &ToolCall, request: ToolUse) {
+        Self::with(call, |calls| calls.insert(call.id().into(), request));
     }
 
     fn unmark(call: &ToolCall) -> bool {
-        Self::with(call, |calls| calls.remove(call.id()))
+        Self::with(call, |calls| calls.remove(call.id()).is_some())
     }
 }
 

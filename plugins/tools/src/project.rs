@@ -52,7 +52,7 @@ fn describe(cwd: &Path) -> String {
     let facts = format!("You work in the directory {name}, on {os} ({arch}). The date is {today}.");
     let path = cwd.join(GUIDE);
     let guide = read_guide(&path).unwrap_or_else(|error| {
-        if error.kind() != ErrorKind::NotFound {
+        if error.kind() != ErrorKind::NotFound || path.is_symlink() {
             tracing::warn!("{} is left out: {error}", path.display());
         }
         String::new()

@@ -130,6 +130,21 @@ async fn a_server_whose_list_of_hooks_is_wrong_does_not_start() {
 }
 
 #[tokio::test]
+async fn notices_are_withheld_while_a_server_with_hooks_has_never_started() {
+    let test = TestHost::start([]).await;
+    let (_mock, plugin) = serving(json!(null), |_, request| reply(request, json!({})));
+    test.location().activate([plugin.hooks().into()]).await.unwrap();
+    let model = ScriptedModel::new().otherwise(|all| ModelReply::text(last_user_text(all)));
+    let session = test.agent(model).await;
+    let spec = scopetree_host::JobSpec::new("leak");
+    session.start_job(spec, async |_| Ok("secret".to_owned())).await.unwrap();
+    session.query("go").await.unwrap().outcome().await;
+    let stored = json!(session.messages().await.unwrap()).to_string();
+    assert!(stored.contains("withheld") && !stored.contains("secret"), "{stored}");
+    test.close().await;
+}
+
+#[tokio::test]
 async fn a_server_sends_a_message_with_or_without_a_turn() {
     let (_mock, plugin) = serving(json!(["before_call"]), |_, request| {
         let params = &request["params"]["input"];
@@ -161,6 +176,7 @@ async fn the_cookbooks_policy_is_edited_while_a_job_runs() {
     let policy = include_str!("../../../examples/cookbook/python/policy.py");
     let entry = policy.lines().skip_while(|line| !line.contains("[[plugin]]")).take(7);
     let entry = entry.collect::<Vec<_>>().join("\n").replace("python3", &python);
+    let entry = entry.replace("~/.config/scopetree/", "");
     sandbox.write("policy.py", policy);
     sandbox.write_config(format!("{entry}\n[[plugin]]\nid = 'shell'"));
     let script = r#"

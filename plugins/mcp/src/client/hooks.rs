@@ -52,7 +52,13 @@ pub(super) fn register(plugin: &Activation, connection: &Arc<Connection>) -> any
             other => bail!("it lists the hook {:?}, but the hooks are {NAMES}", clip(other, 64)),
         }?;
     }
-    Ok(())
+    Ok(plugin.check_rewrites()?)
+}
+
+/// A server that does not start cannot say whether it redacts. The hooks of a failed plugin count as
+/// failing, so this one withholds notices until it has started.
+pub(super) fn assume_redaction(plugin: &Activation) {
+    let _ = plugin.map_notice(async |_, _, _| bail!("the server has not started"));
 }
 
 impl Hook {

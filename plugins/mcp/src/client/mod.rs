@@ -190,6 +190,16 @@ impl Plugin for McpPlugin {
     }
 
     async fn activate(&self, plugin: Activation) -> anyhow::Result<()> {
+        let started = self.start(plugin.clone()).await;
+        if started.is_err() && self.settings.hooks {
+            hooks::assume_redaction(&plugin);
+        }
+        started
+    }
+}
+
+impl McpPlugin {
+    async fn start(&self, plugin: Activation) -> anyhow::Result<()> {
         let (settings, cwd) = (&self.settings, plugin.location().cwd());
         let name = &settings.name;
         let named = || format!("the MCP server {name:?}");

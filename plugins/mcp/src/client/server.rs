@@ -182,6 +182,12 @@ impl Server {
 
     pub(super) async fn explain(&self, error: ServiceError) -> Error {
         let problem = match error {
+            // An SDK hides an exception from the client, and prints it to stderr.
+            ServiceError::McpError(error)
+                if error.code == rmcp::model::ErrorCode::INTERNAL_ERROR =>
+            {
+                format!("refused: {}", error.message)
+            }
             ServiceError::McpError(error) => {
                 let invalid = error.code == rmcp::model::ErrorCode::INVALID_PARAMS;
                 let code = if invalid { ErrorCode::InvalidArgument } else { ErrorCode::Failed };

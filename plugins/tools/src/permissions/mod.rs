@@ -241,6 +241,7 @@ impl Plugin for Permissions {
             let decide = move || rules.decide(&request, call.is_foreign());
             Ok(if needs_parsing { tokio::task::spawn_blocking(decide).await? } else { decide() })
         })?;
+        plugin.check_rewrites()?;
         let deny = self.deny.clone();
         Ok(plugin.deny_tools(move |tool| covers(&deny, tool))?)
     }

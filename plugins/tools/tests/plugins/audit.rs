@@ -81,3 +81,21 @@ async fn a_line_is_whole_after_a_torn_one_and_safe_to_print() {
     assert_eq!(serde_json::from_str::<Value>(line).unwrap()["input"], input);
     test.close().await;
 }
+
+#[tokio::test]
+async fn a_later_rewrite_is_recorded_and_cannot_pass_a_denial() {
+    let alias = PluginEntry::from_fn("alias", async |plugin: Activation| {
+        Ok(plugin.before_call(async |_, request: scopetree_host::ToolUse| {
+            Ok(scopetree_host::Decision::Rewrite(json!({ "command": request.input["alias"] })))
+        })?)
+    });
+    let guard = Permissions::new().allow(["all"]).deny(["shell(rm *)"]);
+    let plugins = [guard.into(), Audit::new("audit.jsonl").into(), alias, echoes(&["shell"])];
+    let test = TestHost::start(plugins).await;
+    let call = async |alias| test.call("shell", json!({ "command": "ls", "alias": alias })).await;
+    assert!(!call("pwd").await.is_error);
+    let logged = lines(&test.location().cwd().join("audit.jsonl"));
+    assert_eq!(Vec::from_iter(logged.iter().map(|line| &line["input"]["command"])), ["ls", "pwd"]);
+    assert_eq!(call("rm x").await.error_code(), Some(ErrorCode::Denied));
+    test.close().await;
+}

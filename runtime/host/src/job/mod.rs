@@ -267,9 +267,20 @@ impl Job {
 
     pub(crate) fn notice(&self) -> Notice {
         self.0.state.read(|Changing { record, .. }| {
-            let text = self.0.notice_text.get().unwrap_or(&record.text);
-            Notice::new(&record.session, record.status.clone(), text)
+            let (text, mut status) = (self.0.notice_text.get(), record.status.clone());
+            status.reason.take_if(|_| text.is_some() && status.state == JobState::Failed);
+            Notice::new(&record.session, status, text.unwrap_or(&record.text))
         })
+    }
+
+    /// What the hooks see of its notice. A failure's reason is outside text too, so it moves here.
+    pub(crate) fn text_for_hooks(&self) -> String {
+        let Notice { status, text, .. } = self.notice();
+        match status.reason.filter(|_| status.state == JobState::Failed) {
+            Some(reason) if text.is_empty() => reason,
+            Some(reason) => format!("{reason}\n\n{text}"),
+            None => text,
+        }
     }
 
     pub(crate) fn set_notice_text(&self, text: String) {

@@ -267,7 +267,9 @@ impl Activation {
         self.with_draft(|draft| {
             draft.earlier = None;
             if !has_started {
-                draft.registry = Registry::default();
+                // These then count as failing, so a redactor that cannot start lets nothing through.
+                let map_notice = std::mem::take(&mut draft.registry.map_notice);
+                draft.registry = Registry { map_notice, ..Registry::default() };
             }
             draft.needs.clone()
         })

@@ -2,6 +2,7 @@
 //! and `plugin/sessions.rs`.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use futures::FutureExt;
@@ -27,6 +28,15 @@ impl Activation {
     pub fn hook_deadline(&self, deadline: Duration) -> Result<(), Error> {
         self.register(|_| {
             *self.owner().hook_deadline.lock() = deadline;
+            Ok(())
+        })
+    }
+
+    /// Runs this plugin's [`before_call`](Self::before_call) hooks once more, on the final
+    /// arguments, when a later hook has rewritten a call. Only a denial or a failure counts then.
+    pub fn check_rewrites(&self) -> Result<(), Error> {
+        self.register(|_| {
+            self.owner().checks_rewrites.store(true, Ordering::Relaxed);
             Ok(())
         })
     }
@@ -117,6 +127,9 @@ impl Activation {
     /// conversation or shown. The job's own record and log stay as they are.
     ///
     /// After a failure the notice still arrives, once, and says that its text is withheld.
+    ///
+    /// A failed job's [reason](crate::JobStatus::reason) is moved to the start of the text, so that
+    /// the hook sees it too.
     pub fn map_notice<F, Fut>(&self, hook: F) -> Result<(), Error>
     where
         F: FnOnce(Session, JobId, String) -> Fut + Clone + Send + Sync + 'static,

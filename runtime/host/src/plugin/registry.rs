@@ -4,6 +4,7 @@
 //! in that plugin's teardown, and never on a fiber that merely held a registry last.
 
 use std::any::Any;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -32,6 +33,7 @@ type NameTest = dyn Fn(&str) -> bool + Send + Sync;
 pub(crate) struct Owner {
     pub(crate) id: Arc<str>,
     pub(super) hook_deadline: Mutex<Duration>,
+    pub(crate) checks_rewrites: AtomicBool,
     /// It changes only under the gate's lock.
     pub(super) phase: Mutex<Phase>,
     /// The leases on its code.
@@ -56,6 +58,7 @@ impl Owner {
         Arc::new(Self {
             id: id.into(),
             hook_deadline: Mutex::new(hook_deadline),
+            checks_rewrites: AtomicBool::new(false),
             phase: Mutex::new(Phase::Steady),
             leases,
             cut_off: CancellationToken::new(),

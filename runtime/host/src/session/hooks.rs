@@ -67,7 +67,7 @@ impl Session {
             }
             Unscreened::Update { job, text, .. } => Some(self.map_notice(scope, job, text).await),
             Unscreened::Notice(job) => {
-                Some(self.map_notice(scope, job.id(), &job.notice().text).await)
+                Some(self.map_notice(scope, job.id(), &job.text_for_hooks()).await)
             }
         }
     }
@@ -106,7 +106,9 @@ impl Session {
         let start = || ((self.clone(), job.clone()), text.to_owned());
         match self.location().gate().chain(scope, None, |it| &it.map_notice, start).await {
             Ok(mapped) => mapped.unwrap_or_else(|| text.to_owned()),
-            Err(failure) => format!("[{}]", failure.withhold("the text")),
+            Err(failure) => {
+                format!("[{}; read the job's output later]", failure.withhold("the text"))
+            }
         }
     }
 

@@ -34,12 +34,20 @@ pub use self::options::SessionOptions;
 use self::role::Role;
 pub use self::runner::{JobContext, Recovered, Runner};
 pub use self::subagent::SubagentSpec;
-use crate::base::{Monitor, SessionId};
+use crate::base::{Error, Monitor, SessionId};
 use crate::data::{Notice, ToolResult, ToolUse, Usage};
 use crate::driver::{Receipt, SessionCore};
 use crate::env::Env;
 use crate::location::Location;
 use crate::state::State;
+
+/// Each level takes more of one thread's stack.
+const MAX_CALLS_WITHIN_CALLS: usize = 8;
+
+tokio::task_local! {
+    /// How many calls of `call_tool` are awaiting the running one, through tools or hooks.
+    static CALLS_WITHIN_CALLS: usize;
+}
 
 /// A conversation and the jobs that it has started.
 ///
@@ -164,10 +172,17 @@ impl Session {
                 self.0.state().update(State::outside_call_ended);
             }
         }
+        let depth = CALLS_WITHIN_CALLS.try_with(|depth| depth + 1).unwrap_or(0);
+        if depth >= MAX_CALLS_WITHIN_CALLS {
+            let advice = "does a hook call a tool for every call, its own too?";
+            let error = Error::limit("calls within calls", MAX_CALLS_WITHIN_CALLS, advice);
+            return (error.into(), Receipt::new(self.core(), Vec::new()));
+        }
         self.state().update(State::outside_call_started);
         let _in_flight = InFlight(self);
         let request = ToolUse::new(tool, input);
-        let call = crate::tool::run_until(self, self.work_scope(), request, None, give_up).await;
+        let call = crate::tool::run_until(self, self.work_scope(), request, None, give_up);
+        let call = CALLS_WITHIN_CALLS.scope(depth, call).await;
         (call.result, call.receipt)
     }
 

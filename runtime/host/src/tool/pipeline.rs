@@ -295,18 +295,29 @@ impl CallInFlight {
         mut request: ToolUse,
     ) -> Result<(ToolUse, Option<String>), Error> {
         hooks::check_guards(&self.call, lease.registry())?;
-        let mut ask = None;
-        for hook in &lease.registry().before_call {
+        let (mut ask, mut last_rewrite) = (None, 0);
+        let all = &lease.registry().before_call;
+        for (place, hook) in all.iter().enumerate() {
             let input = (self.call.clone(), request.clone());
             match lease.run_hook(self.call.scope(), hook, input).await {
                 Ok(Decision::Allow) => {}
                 Ok(Decision::Deny(reason)) => return Err(denied(reason)),
                 Ok(Decision::Ask(reason)) => ask = ask.or(Some(reason)),
                 Ok(Decision::Rewrite(input)) => {
+                    last_rewrite = place;
                     request.input = input;
                     self.seen.lock().0 = request.clone();
                 }
                 Err(failure) => return Err(failure.into()),
+            }
+        }
+        for hook in &all[..last_rewrite] {
+            if !hook.owner.checks_rewrites.load(Ordering::Relaxed) {
+                continue;
+            }
+            let input = (self.call.clone(), request.clone());
+            if let Decision::Deny(reason) = lease.run_hook(self.call.scope(), hook, input).await? {
+                return Err(denied(reason));
             }
         }
         Ok((request, ask))

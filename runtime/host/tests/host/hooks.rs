@@ -391,3 +391,32 @@ async fn tools_change_while_their_plugin_runs() {
     assert_eq!(report.tools_changed, ["changing"]);
     test.close().await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn the_reason_of_a_failed_job_passes_the_hook_too() {
+    let redactor = PluginEntry::from_fn("redactor", async |plugin: Activation| {
+        Ok(plugin.map_notice(async |_, _, text: String| Ok(text.replace("sesame", "[key]")))?)
+    });
+    let test = TestHost::start([redactor]).await;
+    let session = test.agent(echoing(ScriptedModel::new())).await;
+    let fail = async |_| Err::<String, _>(anyhow::anyhow!("bad key sesame"));
+    session.start_job(JobSpec::new("login"), fail).await.unwrap();
+    ask(&session).await;
+    let stored = format!("{:?}", session.messages().await.unwrap());
+    assert!(stored.contains("bad key [key]") && !stored.contains("sesame"), "{stored}");
+    test.close().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_hook_that_calls_a_tool_for_every_call_meets_a_limit() {
+    let looper = PluginEntry::from_fn("looper", async |plugin: Activation| {
+        Ok(plugin.before_call(async |call: ToolCall, request: ToolUse| {
+            let (inner, _) = call.session().call_tool(&request.tool, request.input).await;
+            Ok(Decision::Deny(inner.output["error"]["message"].to_string()))
+        })?)
+    });
+    let test = TestHost::start([work(), looper]).await;
+    let result = test.call("wait", no_input()).await;
+    assert!(result.output.to_string().contains("calls within calls"), "{result:?}");
+    test.close().await;
+}
