@@ -63,7 +63,13 @@ impl Turn<'_> {
             }
             match self.history.view().last() {
                 None => return Ok(Terminal::error("there is no prompt to answer")),
-                Some(Message::Assistant { text, .. }) => return Ok(Terminal::answer(text)),
+                Some(Message::Assistant { text, .. }) => {
+                    // It may be from before the query, which knew of no format.
+                    let text = text.clone();
+                    if !self.insist_on_format(&text).await? {
+                        return Ok(Terminal::answer(text));
+                    }
+                }
                 Some(_) => {}
             }
             let ModelReply { text, calls, provider_data, .. } = match self.next_reply().await {

@@ -61,8 +61,14 @@ impl Turn<'_> {
         if self.link.expects_another_turn() || format.parse(text).is_some() {
             return Ok(false);
         }
-        self.count_misfit("it was text, and no call of final_answer")?;
-        self.history.push(self.link.record(Message::note(REMINDER)).await?);
+        let mismatch = serde_json::from_str(text).ok().and_then(|json| format.check(&json).err());
+        self.count_misfit(
+            mismatch.as_deref().unwrap_or("it was text, and no call of final_answer"),
+        )?;
+        let reminder = mismatch.map_or(REMINDER.to_owned(), |why| {
+            format!("[That answer does not fit: {why}. Call final_answer with one that does.]")
+        });
+        self.history.push(self.link.record(Message::note(reminder)).await?);
         Ok(true)
     }
 

@@ -12,9 +12,15 @@ impl Host {
     ///
     /// It is [`Unsupported`](ErrorCode::Unsupported) on a store that cannot list them.
     pub async fn sessions(&self, query: &SessionQuery) -> Result<Vec<SessionInfo>, Error> {
+        let mut query = query.clone();
+        if let Some(cwd) = query.cwd.clone() {
+            // A session outlives its directory.
+            let find = move || cwd.canonicalize().or_else(|_| std::path::absolute(&cwd)).ok();
+            query.cwd = self.env.blocking.run(find).await.flatten().or(query.cwd);
+        }
         let list = || async {
             // No retry would help with that.
-            self.env.store.sessions(query).await.map(Ok).or_else(|error| {
+            self.env.store.sessions(&query).await.map(Ok).or_else(|error| {
                 let lack =
                     error.downcast_ref::<Error>().filter(|it| it.code() == ErrorCode::Unsupported);
                 lack.cloned().map(Err).ok_or(error)

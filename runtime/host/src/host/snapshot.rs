@@ -49,6 +49,12 @@ pub struct SessionSnapshot {
     pub session: SessionId,
     /// The session whose subagent this is.
     pub parent: Option<SessionId>,
+    /// The name of its agent.
+    #[serde(default)]
+    pub agent: Option<String>,
+    /// How many of its own calls wait for approval.
+    #[serde(default)]
+    pub pending_approvals: usize,
     /// Whether a turn is running.
     pub in_turn: bool,
     /// Whether it is closing, which waits for its running jobs.
@@ -128,6 +134,8 @@ fn session(session: &Session) -> SessionSnapshot {
     SessionSnapshot {
         session: session.id().clone(),
         parent: session.parent().cloned(),
+        agent: session.agent().map(str::to_owned),
+        pending_approvals: session.state().read(|state| state.pending_approvals().len()),
         in_turn: session.is_in_turn(),
         closing: session.is_closing(),
         unread_notices: session.state().read(|state| state.unread_notices()),

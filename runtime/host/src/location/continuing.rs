@@ -14,8 +14,9 @@ impl Location {
     /// [suspended](crate::Host::suspend) or died, and has it [carry on](Session::carry_on). Returns
     /// each session's id with the result of resuming it.
     ///
-    /// Activate the plugins first. Each session keeps its own agent, budget and metadata, whatever
-    /// `options` says. A session that fails to resume does not affect the others, and one that a
+    /// Activate the plugins first. Each session keeps its own agent, budget, metadata and
+    /// [approvals by id](SessionOptions::approvals_by_id), whatever `options` says.
+    /// A session that fails to resume does not affect the others, and one that a
     /// live host still has open is skipped. A later call tries both again.
     pub async fn take_over(
         &self,
@@ -30,13 +31,24 @@ impl Location {
             {
                 return session.carry_on().then_some((id, Ok(session)));
             }
-            let resumed = self.resume(&id, options.clone()).await;
+            let resumed = self.resume_as_it_was(&id, options.clone()).await;
             Some((id, resumed.inspect(|session| _ = session.carry_on())))
         };
         let resumes: Vec<_> = left.into_iter().map(|record| take_over(record.id)).collect();
         let resumed: Vec<_> =
             futures::stream::iter(resumes).buffered(RESUMES_AT_ONCE).collect().await;
         Ok(resumed.into_iter().flatten().collect())
+    }
+
+    async fn resume_as_it_was(
+        &self,
+        id: &SessionId,
+        mut options: SessionOptions,
+    ) -> Result<Session, Error> {
+        if self.env().profile(id).await?.approvals_by_id {
+            options = options.approvals_by_id();
+        }
+        self.resume(id, options).await
     }
 
     /// Opens a new session that starts with the first `messages` messages of the stored session `of`.

@@ -19,6 +19,7 @@ use crate::data::{Event, Offer, PluginInfo, Rebuild, ToolSpec};
 use crate::env::Env;
 use crate::plugin::{Demand, Gate, PluginEntry, Plugins, Registry, Reload, owners};
 use crate::session::{Lineage, Origin, Runner, Session, SessionOptions};
+use crate::store::{JobFilter, JobQuery};
 
 /// The plugins and sessions of one working directory. Locations are independent of each other.
 #[derive(Clone)]
@@ -138,7 +139,7 @@ impl Location {
     /// Jobs whose host has died become `lost`, except detached jobs, remote jobs and subagents,
     /// which are recovered. Notices from before the resume do not start a turn, and are delivered
     /// with the next one. The error is [`Busy`](ErrorCode::Busy) if another live host has the
-    /// session open, or if its close is overdue.
+    /// session open, if its close is overdue, or if it is a subagent that goes on only with its parent.
     pub async fn resume(&self, id: &SessionId, options: SessionOptions) -> Result<Session, Error> {
         let _turn = self.turn_to_open(id).await?;
         if let Some(session) = self.session(id).filter(|session| !session.is_closing()) {
@@ -151,6 +152,9 @@ impl Location {
             return Err(Error::invalid(format!("session {id} belongs to {theirs}, not to {ours}")));
         }
         let lineage = self.lineage(id, record.and_then(|record| record.parent)).await?;
+        if let Some(parent) = &lineage.parent {
+            self.refuse_if_at_work(id, parent).await?;
+        }
         // It is closing: here, or with the location that this one has replaced.
         let closing = env.sessions.lock().get(id).cloned().filter(|_| !self.is_closing());
         if let Some(scope) = closing
@@ -159,6 +163,17 @@ impl Location {
             return Err(Error::new(ErrorCode::Busy, format!("session {id} is still closing")));
         }
         Session::open(self, &self.0.sessions_scope, Origin::Stored(lineage), options).await
+    }
+
+    /// Opened alone, an unfinished subagent's answer would never reach its parent.
+    async fn refuse_if_at_work(&self, id: &SessionId, parent: &SessionId) -> Result<(), Error> {
+        let (env, running) = (self.env(), JobQuery::new(JobFilter::Running).session(parent));
+        let jobs = env.retry_briefly(|| env.store.jobs(&running)).await?;
+        if jobs.iter().any(|job| job.subagent_session().as_ref() == Some(id)) {
+            let message = format!("session {id} is an unfinished subagent; resume {parent} first");
+            return Err(Error::new(ErrorCode::Busy, message));
+        }
+        Ok(())
     }
 
     /// Counts a session's ancestors, as far as the limit on depth makes that matter.

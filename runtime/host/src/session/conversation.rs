@@ -5,7 +5,7 @@ use serde::de::DeserializeOwned;
 
 use super::Session;
 use crate::base::{Error, ErrorCode, JobId};
-use crate::data::{AnswerFormat, HoldInfo, Message, QueryOptions};
+use crate::data::{AnswerFormat, HoldInfo, Message, QueryOptions, Released};
 use crate::driver::trace::Parent;
 use crate::driver::{Events, Query};
 use crate::state::{Cursor, State};
@@ -63,7 +63,9 @@ impl Session {
         }
         let (code, why) = match outcome.error {
             Some(error) => (outcome.code.unwrap_or(ErrorCode::Failed), error),
-            None if outcome.is_error => (ErrorCode::Failed, outcome.text),
+            None if outcome.is_error && outcome.released != Released::Interrupted => {
+                (ErrorCode::Failed, outcome.text)
+            }
             None => {
                 (ErrorCode::Cancelled, "the query ended before its answer was final".to_owned())
             }

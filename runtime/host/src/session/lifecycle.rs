@@ -222,6 +222,9 @@ impl Session {
         self.core().length.store(record.messages, Ordering::SeqCst);
         if env.keeps_values && !matches!(origin, Origin::Inspected(_)) {
             self.load_values().await?;
+            if self.core().parent.is_none() {
+                self.load_budgets_of_ancestors().await?;
+            }
         }
         let wakes = env.retry_briefly(|| env.store.wakes(id)).await?;
         // An overdue wake is marked now, or a first query might end before the timer has run.

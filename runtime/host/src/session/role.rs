@@ -7,7 +7,8 @@ use crate::base::{Error, ErrorCode, SessionId, contain, shorten};
 use crate::data::{Budget, Offer, weight_of};
 use crate::location::Location;
 use crate::state::State;
-use crate::store::own_values::{Ancestor, Profile};
+use crate::store::ValueQuery;
+use crate::store::own_values::{Ancestor, Profile, total_usage};
 
 const METADATA_BYTES: usize = 64 << 10;
 
@@ -53,6 +54,7 @@ impl Role {
             }
         };
         options.check_store(env)?;
+        profile.approvals_by_id = options.approvals_by_id;
         profile.agent = options.agent.take().or(profile.agent);
         profile.budget = options.budget.take().unwrap_or_default().or(profile.budget);
         profile.metadata = options.metadata.take().map_or(Ok(profile.metadata), bounded)?;
@@ -170,6 +172,21 @@ impl Session {
     pub async fn set_metadata(&self, metadata: Value) -> Result<(), Error> {
         let metadata = bounded(metadata)?;
         self.change_profile("a session's metadata", |state| state.set_metadata(metadata)).await
+    }
+
+    /// A subagent that is resumed alone still spends its ancestors' budgets.
+    pub(super) async fn load_budgets_of_ancestors(&self) -> Result<(), Error> {
+        let (env, role) = (self.env(), &self.0.role);
+        for Ancestor { session, agent } in &role.profile.ancestors {
+            let profile = env.profile(session).await?;
+            let agent = role.superiors.iter().find(|it| Some(&it.name) == agent.as_ref());
+            let budget = profile.budget.or(agent.map(|it| it.budget).unwrap_or_default());
+            check_budget(budget, self.options())?;
+            let usage = env.values(&ValueQuery::Prefix(profile.usage_key(session))).await?;
+            let spent = total_usage(&usage)?;
+            self.state().update(|state| state.bind_by_ancestor(budget, spent));
+        }
+        Ok(())
     }
 
     pub(crate) fn permit(&self, tool: &str) -> Result<(), Error> {

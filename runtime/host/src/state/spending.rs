@@ -11,6 +11,8 @@ pub(super) struct Spending {
     pub(super) total: Usage,
     /// Some call of the tree had no price, so the total in dollars is too low.
     lacks_price: bool,
+    /// For a subagent that is resumed alone, each ancestor's budget and what its tree has cost.
+    of_ancestors: Vec<(Budget, Usage)>,
 }
 
 impl State {
@@ -25,6 +27,7 @@ impl State {
 
     pub(crate) fn add_usage_of_tree(&mut self, usage: Usage) {
         self.spending.total += usage;
+        self.spending.of_ancestors.iter_mut().for_each(|(_, spent)| *spent += usage);
         self.spending.lacks_price |= usage.cost_usd.is_none() && usage != Usage::default();
         if let Some(query) = &mut self.query {
             query.usage += usage;
@@ -43,7 +46,12 @@ impl State {
         self.spending.lacks_price = false;
     }
 
+    pub(crate) fn bind_by_ancestor(&mut self, budget: Budget, spent: Usage) {
+        self.spending.of_ancestors.push((budget, spent));
+    }
+
     pub(super) fn check_budget(&self) -> Result<(), Error> {
+        self.spending.of_ancestors.iter().try_for_each(|(budget, spent)| budget.check(spent))?;
         self.budget().check_price(self.spending.lacks_price)?;
         self.budget().check(&self.spending.total)
     }

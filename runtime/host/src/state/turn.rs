@@ -32,6 +32,8 @@ pub(super) struct Turn {
     pub(super) model_calls: u32,
     /// Why the host has closed this run, if that was not on request.
     failure: Option<Error>,
+    /// The error that the last turn ended with, which the run may then end with too.
+    last_error: Option<String>,
 }
 
 impl State {
@@ -68,7 +70,9 @@ impl State {
         stopped_by_host: bool,
     ) -> Option<Arc<dyn Control>> {
         let error = error.filter(|_| !stopped_by_host);
-        if std::mem::take(&mut self.turn.running) || error.is_some() {
+        let is_news = |error: &Error| self.turn.last_error != Some(error.to_string());
+        if self.turn.running || error.as_ref().is_some_and(is_news) {
+            self.turn.running = false;
             self.close_turn();
             let why = self.turn.failure.as_ref().or(error.as_ref());
             let text = why.map_or("the turn was cut off".into(), Error::to_string);
@@ -114,6 +118,7 @@ impl State {
         self.close_turn();
         self.withdraw_unclaimed_approvals();
         self.turn.running = false;
+        self.turn.last_error = terminal.is_error.then(|| terminal.text.clone());
         self.turn.backend_idle = false;
         self.log.push(Event::TurnEnded {
             session: self.setup.session.clone(),

@@ -36,6 +36,8 @@ pub(crate) struct Profile {
     pub(crate) title: Option<String>,
     pub(crate) created_ms: Option<u64>,
     pub(crate) forked_from: Option<SessionId>,
+    /// As it was last opened. A host that takes it over must not refuse its stored approvals.
+    pub(crate) approvals_by_id: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

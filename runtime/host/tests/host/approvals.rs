@@ -1,6 +1,6 @@
 //! Approvals as events, answered by id.
 
-use scopetree_host::testing::{ScriptedModel, TestHost};
+use scopetree_host::testing::{ScriptedModel, TestHost, host_builder};
 use scopetree_host::*;
 
 use crate::support::*;
@@ -69,4 +69,32 @@ async fn a_cancelled_call_withdraws_its_request_for_good() {
     session.close().await.unwrap();
     assert_eq!(test.location().resume(session.id(), options).await.unwrap().approvals(), []);
     test.close().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_subagents_request_outlasts_the_mistakes_of_the_next_host() {
+    let (store, ran) = (store::MemoryStore::new(), Log::default());
+    let plugins = [work(), risky(&ran)];
+    let model = ScriptedModel::new().reply(delegate("dare", true));
+    let options = agent(echoing(model).on_prompt("dare", daring()));
+    let test = TestHost::start_with(host_builder().store(store.clone()), plugins.clone()).await;
+    let session = test.location().open(options.clone().approvals_by_id()).await.unwrap();
+    session.send("go").unwrap();
+    pass(1).await;
+    let pending = session.approvals().remove(0);
+    let waiting = test.host().snapshot().sessions().map(|it| it.pending_approvals).sum::<usize>();
+    assert_eq!(waiting, 1);
+    test.host().suspend().await.unwrap();
+
+    let next = host_builder().store(store).build().await.unwrap();
+    let location = next.location_of(session.id()).await.unwrap();
+    location.activate(plugins).await.unwrap();
+    let alone = location.resume(&pending.session, options.clone()).await.unwrap_err();
+    assert!(alone.to_string().contains(session.id().as_str()), "{alone}");
+    let session = location.take_over(options).await.unwrap().remove(0).1.unwrap();
+    pass(1).await;
+    session.answer_approval(&pending.id, Approval::Allow).await.unwrap();
+    pass(1).await;
+    assert_eq!(ran.take().len(), 1);
+    next.close().await.unwrap();
 }

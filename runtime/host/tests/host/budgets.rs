@@ -168,3 +168,38 @@ async fn a_budget_in_dollars_needs_prices() {
     assert_eq!((outcome.code, outcome.usage.cost_usd), (Some(ErrorCode::LimitReached), Some(1.0)));
     test.close().await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_subagent_that_is_resumed_alone_spends_its_parents_budget() {
+    let test = TestHost::start([]).await;
+    let limited = agent(ten_a_reply()).budget(Budget::new().tokens(30));
+    let session = test.location().open(limited.paused()).await.unwrap();
+    session.add_usage(Usage::new(10, 0));
+    let job = session.start_subagent(SubagentSpec::new("go")).await.unwrap();
+    job.ended().await;
+    let mut stored = test.host().store().jobs(&store::JobQuery::new(store::JobFilter::All)).await;
+    let child = stored.as_mut().unwrap()[0].runner_state["session"].as_str().unwrap().into();
+    session.close().await.unwrap();
+
+    let child = test.location().resume(&child, agent(ten_a_reply())).await.unwrap();
+    assert!(ask(&child).await.1.is_success());
+    assert_eq!(ask(&child).await.1.code, Some(ErrorCode::LimitReached));
+    test.close().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_turn_that_a_budget_refuses_ends_once() {
+    let test = TestHost::start([]).await;
+    let limited = agent(ten_a_reply()).budget(Budget::new().tokens(0));
+    let session = test.location().open(limited).await.unwrap();
+    let mut events = session.events(session.cursor());
+    session.send("go").unwrap();
+    pass(1).await;
+    session.close().await.unwrap();
+    let mut ends = 0;
+    while let Some(event) = events.next().await {
+        ends += usize::from(matches!(event.1, Event::TurnEnded { is_error: true, .. }));
+    }
+    assert_eq!(ends, 1);
+    test.close().await;
+}

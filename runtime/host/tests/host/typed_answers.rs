@@ -84,6 +84,7 @@ async fn an_answer_that_never_fits_is_an_error() {
     for (reply, why) in [
         (answer(json!({ "score": 999 })), "score: invalid value"),
         (ModelReply::text("seven"), "it was text"),
+        (ModelReply::text(r#"{"score": 999}"#), "score: invalid value"),
     ] {
         let session = test.agent(ScriptedModel::new().otherwise(move |_| reply.clone())).await;
         let error = session.query_as::<Verdict>("Rate it.").await.unwrap_err();
@@ -107,5 +108,15 @@ async fn a_backend_that_knows_no_formats_is_refused() {
     let typed = session.query_as::<Verdict>("Rate it.").await.unwrap_err();
     let fork = test.location().fork(session.id(), 0, options).await.unwrap_err();
     assert_eq!([typed.code(), fork.code()], [ErrorCode::Unsupported; 2]);
+    test.close().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_empty_prompt_asks_for_an_earlier_answer_in_the_format() {
+    let test = TestHost::start([]).await;
+    let model = ScriptedModel::new().say("seven").reply(answer(json!({ "score": 7 })));
+    let session = test.agent(model).await;
+    assert_eq!(ask(&session).await.1.text, "seven");
+    assert_eq!(session.query_as("").await, Ok(Verdict { score: 7 }));
     test.close().await;
 }
