@@ -41,6 +41,12 @@ where
     Ok(Some(layer.with_filter(Targets::new().with_target("scopetree_host::trace", Level::INFO))))
 }
 
+/// The variables that may hold the collector's token, if this program is using them.
+pub(crate) fn secrets() -> &'static [&'static str] {
+    let headers = &["OTEL_EXPORTER_OTLP_HEADERS", "OTEL_EXPORTER_OTLP_TRACES_HEADERS"];
+    if PROVIDER.get().is_some() { headers } else { &[] }
+}
+
 pub(crate) fn wants_content() -> bool {
     is_true("OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT")
 }

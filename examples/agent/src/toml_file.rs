@@ -41,6 +41,16 @@ impl Problem {
         Self::at(span, describe_unknown(what, name, known))
     }
 
+    /// Says where the key belongs, if the problem is that a table has one of `top_keys`.
+    pub(crate) fn if_misplaced(mut self, top_keys: &[&str]) -> Self {
+        let is_unknown = |key: &&&str| self.message.starts_with(&format!("unknown key `{key}`"));
+        if let Some(key) = top_keys.iter().find(is_unknown) {
+            self.message =
+                format!("unknown key `{key}` in this table; move it above the first table");
+        }
+        self
+    }
+
     fn line(&self, text: &str) -> Option<usize> {
         let before = text.bytes().take(self.span.as_ref()?.start);
         Some(before.filter(|byte| *byte == b'\n').count() + 1)

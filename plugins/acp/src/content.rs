@@ -16,7 +16,12 @@ pub(crate) async fn read_prompt(
     content: Vec<ContentBlock>,
 ) -> Result<(String, Vec<Image>), Error> {
     let (mut text, mut attached, mut images) = (String::new(), String::new(), Vec::new());
+    let mut follows_text = false;
     for block in content {
+        let is_text = matches!(block, ContentBlock::Text(_));
+        if std::mem::replace(&mut follows_text, is_text) && is_text {
+            text += "\n\n";
+        }
         match block {
             ContentBlock::Text(block) => text += &block.text,
             ContentBlock::ResourceLink(link) => text += &format!("[{}]({})", link.name, link.uri),
@@ -28,7 +33,10 @@ pub(crate) async fn read_prompt(
                     attached += &attachment(&file.uri, &file.text);
                 }
                 Resource::BlobResourceContents(file) => {
-                    images.push(store(session, &file.blob).await?)
+                    let named = |error: Error| {
+                        Error::new(error.code(), format!("{}: {error}", title(&file.uri)))
+                    };
+                    images.push(store(session, &file.blob).await.map_err(named)?);
                 }
                 _ => return Err(Error::invalid("a resource must have text or an image")),
             },

@@ -13,7 +13,7 @@ pub(crate) async fn list(
 ) -> Result<ListSessionsResponse, Error> {
     let mut query = SessionQuery::new().with_conversation().newest(PAGE);
     if let Some(cwd) = &request.cwd {
-        query = query.cwd(cwd.canonicalize().unwrap_or_else(|_| cwd.clone()));
+        query = query.cwd(cwd);
     }
     if let Some(cursor) = &request.cursor {
         let place = cursor.split_once(' ').and_then(|(ms, id)| Some((ms.parse().ok()?, id.into())));

@@ -88,7 +88,12 @@ pub(crate) fn as_plugins(servers: Vec<McpServer>) -> Result<Vec<PluginEntry>, Er
             let variables = server.env.into_iter().map(|variable| (variable.name, variable.value));
             Ok(variables.fold(plugin.args(server.args), set).into())
         }
-        _ => Err(Error::invalid("an MCP server must use stdio")),
+        McpServer::Http(server) => {
+            let plugin = McpPlugin::http(free_name(&server.name, &mut names), server.url);
+            let headers = server.headers.into_iter();
+            Ok(headers.fold(plugin, |plugin, it| plugin.header(it.name, it.value)).into())
+        }
+        _ => Err(Error::invalid("an MCP server must use stdio or streamable HTTP")),
     };
     servers.into_iter().map(plugin).collect()
 }

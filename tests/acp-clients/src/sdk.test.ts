@@ -2,6 +2,8 @@ import assert from "node:assert/strict";
 import { spawn } from "node:child_process";
 import { once } from "node:events";
 import { existsSync } from "node:fs";
+import { createServer } from "node:http";
+import type { AddressInfo } from "node:net";
 import { join } from "node:path";
 import { createInterface } from "node:readline";
 import { test } from "node:test";
@@ -161,6 +163,23 @@ test("each session gets its own MCP servers, which end with it", async (t) => {
   for (const sessionId of ids) await editor.agent.request("session/close", { sessionId });
   assert.deepEqual(box.processes(), [String(editor.process.pid)]);
   await assert.rejects(editor.prompt(ids[0] ?? "", "hello"), /is not open/);
+});
+
+test("an MCP server over HTTP gets the client's headers, and may fail alone", async (t) => {
+  const tokens = new Set<string | undefined>();
+  const http = createServer((request, response) => {
+    tokens.add(request.headers.authorization);
+    response.writeHead(401).end();
+  });
+  await once(http.listen(0, "127.0.0.1"), "listening");
+  t.after(() => http.close());
+  const url = `http://127.0.0.1:${(http.address() as AddressInfo).port}/mcp`;
+  const headers = [{ name: "Authorization", value: "Bearer sesame" }];
+  const editor = await Editor.start(await sandbox(t));
+  const id = await editor.open([{ type: "http", name: "remote", url, headers }]);
+  await editor.prompt(id, "hello");
+  assert.deepEqual([...tokens], ["Bearer sesame"]);
+  assert.match(editor.said(id), /refused the Authorization header[^]*heard: hello/);
 });
 
 for (const [how, code] of [["closing stdin", 0] as const, ["SIGTERM", 143] as const]) {

@@ -68,6 +68,10 @@ async fn a_mistake_in_the_config_is_reported_with_its_line() {
         ),
         ("[[plugin]]\nid = 'permissions'\ndeny = ['a b']", "line 3: \"a b\" is not a rule"),
         ("[[plugin]]\nid = 'subagent'\nceiling = '1s'", "line 3: unknown key `ceiling`"),
+        (
+            "[[plugin]]\nid = 'jobs'\nextend = true",
+            "line 3: unknown key `extend` in this table; move",
+        ),
         ("\n[[plugin]]\nid = 'audit'", "line 2: missing key `path`"),
         ("\n[[plugin]]\npath = 'a'", "line 2: this plugin has no `id`"),
         ("[[plugin]]\nid = 5", "line 2: `id` must be a string"),

@@ -122,6 +122,11 @@ impl BackendArgs {
                 return Err(Failure::usage(advice));
             }
         };
+        if self.claude.is_none() && config.plugins.has_only_permissions() {
+            tracing::warn!(
+                "the config's list of plugins has no tools; `extend = true` keeps the defaults"
+            );
+        }
         Ok(Choice::Ready(backend))
     }
 

@@ -130,6 +130,8 @@ fn audit(entry: &Entry<'_>) -> Result<PluginEntry, Problem> {
 
 fn shell(entry: &Entry<'_>) -> Result<PluginEntry, Problem> {
     let secrets = KEY_VARIABLES.iter().copied().chain(entry.tokens.iter().map(String::as_str));
+    #[cfg(feature = "otel")]
+    let secrets = secrets.chain(crate::otel::secrets().iter().copied());
     Ok(secrets.fold(entry.options()?, Shell::hide_env).into())
 }
 

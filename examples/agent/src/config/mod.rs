@@ -30,6 +30,8 @@ use crate::exit::Failure;
 use crate::toml_file::{self, FileError, Flag, Problem};
 
 const PERMISSIONS: &str = "permissions";
+/// People add these at the end of the file, where TOML gives them to the last table.
+const TOP_KEYS: [&str; 6] = ["model", "system", "ceiling", "drain_grace", "reload", "extend"];
 
 pub(crate) struct Config {
     pub(crate) settings: Settings,
@@ -127,7 +129,8 @@ impl ConfigFile {
     fn parse(&self, text: &str) -> Result<Config, FileError> {
         let path = self.path.as_deref().unwrap_or(Path::new(""));
         let dir = path.parent().unwrap_or(path);
-        self.interpret(text, dir).map_err(|problem| problem.in_file(path, text))
+        let locate = |problem: Problem| problem.if_misplaced(&TOP_KEYS).in_file(path, text);
+        self.interpret(text, dir).map_err(locate)
     }
 
     fn interpret(&self, text: &str, dir: &Path) -> Result<Config, Problem> {

@@ -17,6 +17,10 @@ pub(crate) struct PluginList {
 }
 
 impl PluginList {
+    pub(crate) fn has_only_permissions(&self) -> bool {
+        self.listed.len() == 1
+    }
+
     /// Whether a guard other than `permissions` is listed.
     pub(crate) fn has_other_guards(&self) -> bool {
         self.listed.iter().skip(1).any(|listed| listed.plugin.is_guard())

@@ -266,6 +266,7 @@ pub(super) fn caveat(outcome: &Outcome) -> Option<&'static str> {
         Released::DrainGrace => Some("no turn followed the tasks, so this answer may be stale"),
         Released::Interrupted => Some("interrupted"),
         _ if outcome.is_error => None,
+        _ if outcome.code.is_some() => Some("this answer is not final"),
         _ => Some("the backend ended early, so this answer may be stale"),
     }
 }

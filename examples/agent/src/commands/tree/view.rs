@@ -149,8 +149,11 @@ impl View {
             let indent = format!("{indent}  ");
             for job in &session.jobs {
                 let age = Some(Duration::from_millis(job.duration_ms));
-                let note =
-                    if job.state.has_ended() { describe_job(job) } else { job.label.clone() };
+                let note = match job.kind {
+                    _ if job.state.has_ended() => describe_job(job),
+                    JobKind::Service => format!("[service] {}", job.label),
+                    _ => job.label.clone(),
+                };
                 self.line(&indent, JOB, job.job.as_str(), age, &note);
             }
             self.work(location, Some(&session.session), &indent);
@@ -292,14 +295,16 @@ fn details(host: &HostSnapshot) -> Details {
 }
 
 fn describe_session(session: &SessionSnapshot) -> String {
-    let doing = match () {
-        () if session.closing => None,
-        () if session.in_turn => Some("in a turn"),
-        () if session.hold.is_some() => Some("held"),
-        () => Some("idle"),
+    let doing = match session {
+        SessionSnapshot { closing: true, .. } => None,
+        SessionSnapshot { pending_approvals: 1.., .. } => Some("in a turn, waits for approval"),
+        SessionSnapshot { in_turn: true, .. } => Some("in a turn"),
+        SessionSnapshot { hold: Some(_), .. } => Some("held"),
+        _ => Some("idle"),
     };
     let unread = (session.unread_notices > 0).then(|| format!("{} unread", session.unread_notices));
-    let notes = [session.parent.as_ref().map(|_| "subagent"), doing, unread.as_deref()];
+    let subagent = session.parent.as_ref().map(|_| "subagent");
+    let notes = [session.agent.as_deref(), subagent, doing, unread.as_deref()];
     notes.into_iter().flatten().collect::<Vec<_>>().join(", ")
 }
 
