@@ -6,9 +6,9 @@ use std::time::Duration;
 use futures::FutureExt;
 use pin_project_lite::pin_project;
 use tokio::task::coop;
-use tokio::time::{Instant, Sleep};
+use tokio::time::{Instant, Sleep, sleep_until};
 
-use crate::tree::{Kind, Origin};
+use crate::tree::{Kind, Moment, Origin};
 use crate::{Cause, Scope};
 
 /// The failure of a [`Scope::timeout`] that ran out.
@@ -138,13 +138,14 @@ pin_project! {
         // Made only if the work has to wait, and boxed, as it is larger than most work.
         timer: Option<Pin<Box<Sleep>>>,
         // `None` is further away than a clock can count.
-        deadline: Option<Instant>,
+        deadline: Option<Moment>,
         limit: Duration,
         on_timeout: Hook,
     }
 }
 
 impl<Fut, Hook> Timed<Fut, Hook> {
+    #[inline]
     fn start(
         scope: Scope,
         now: Instant,
@@ -152,7 +153,7 @@ impl<Fut, Hook> Timed<Fut, Hook> {
         body: impl FnOnce(Scope) -> Fut,
         on_timeout: Hook,
     ) -> Self {
-        let deadline = now.checked_add(limit);
+        let deadline = Moment::at(now).after(limit);
         deadline.inspect(|&deadline| scope.node.set_deadline(deadline));
         Self { work: body(scope), timer: None, deadline, limit, on_timeout }
     }
@@ -167,7 +168,7 @@ impl<Fut: Future<Output = anyhow::Result<T>>, T, Hook: Fn()> Future for Timed<Fu
             return Poll::Ready(result);
         }
         let Some(deadline) = *this.deadline else { return Poll::Pending };
-        let timer = this.timer.get_or_insert_with(|| Box::pin(tokio::time::sleep_until(deadline)));
+        let timer = this.timer.get_or_insert_with(|| Box::pin(sleep_until(deadline.instant())));
         // Work that spends the task's whole budget must not silence the timer.
         ready!(coop::unconstrained(timer).poll_unpin(cx));
         (this.on_timeout)();

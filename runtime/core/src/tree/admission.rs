@@ -136,7 +136,7 @@ impl Node {
         let ended = flag::BODY | flag::HELD | flag::GRACEFUL;
         self.set(&mut state, flag::CLOSING | flag::CLOSED | flag::DRIVEN, ended);
         state.extra_mut().exit = exit;
-        let _span = state.context.take();
+        let _span = state.span.take();
         drop(state);
     }
 

@@ -7,8 +7,8 @@ use std::sync::{Arc, Weak};
 use tokio::time::Instant;
 use tracing::Span;
 
-use super::state::{Context, State};
-use super::{Finalizer, Kind, Node, Observer, Origin, flag, role};
+use super::state::State;
+use super::{Finalizer, Kind, Moment, Node, Observer, Origin, flag, role};
 use crate::Cause;
 
 type Report = dyn Fn(&Cause) + Send + Sync;
@@ -47,10 +47,7 @@ fn current_span() -> Option<Arc<Span>> {
 impl Node {
     #[inline]
     pub(crate) fn span(&self) -> Option<Arc<Span>> {
-        match &self.has(flag::TRACED).then(|| self.lock())?.context {
-            Some(Context::Span(span)) => Some(span.clone()),
-            _ => None,
-        }
+        self.has(flag::TRACED).then(|| self.lock().span.clone())?
     }
 
     pub(crate) fn provide<T: Send + Sync + 'static>(self: &Arc<Self>, value: Arc<T>) {
@@ -97,15 +94,16 @@ impl Node {
         }))
     }
 
-    pub(crate) fn set_deadline(&self, deadline: Instant) {
-        self.lock().context = Some(Context::Deadline(deadline));
+    #[inline]
+    pub(crate) fn set_deadline(&self, deadline: Moment) {
+        self.deadline.set(deadline);
     }
 
     /// The earliest deadline that can stop this node's body.
     pub(crate) fn deadline(&self) -> Option<Instant> {
         let mut earliest = None;
         for node in self.lineage() {
-            if let Some(Context::Deadline(own)) = node.lock().context
+            if let Some(own) = node.deadline.get().map(Moment::instant)
                 && node.has(flag::BODY)
             {
                 earliest = earliest.into_iter().chain([own]).min();

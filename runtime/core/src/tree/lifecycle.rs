@@ -154,8 +154,7 @@ impl Node {
             let mut state = self.lock();
             if is_left_to_handle() && state.extra().is_none() && state.owns_nothing() {
                 self.set(&mut state, closed, flag::BODY);
-                let _after_the_lock =
-                    (state.driver.take(), state.context.take(), state.take_tokens());
+                let _after_the_lock = (state.driver.take(), state.span.take(), state.take_tokens());
                 drop(state);
                 return true;
             }
@@ -169,7 +168,7 @@ impl Node {
             return self.finish_with_extra(ending, state, parent_state);
         }
         self.set(&mut state, closed, flag::BODY | flag::HELD);
-        let after_the_locks = (state.driver.take(), state.context.take(), state.take_tokens());
+        let after_the_locks = (state.driver.take(), state.span.take(), state.take_tokens());
         drop(state);
         let closer = parent_state.as_mut().and_then(|siblings| self.leave(siblings));
         drop(parent_state);
@@ -227,7 +226,7 @@ impl Node {
         self.set(&mut state, flag::CLOSING | flag::CLOSED, flag::BODY | flag::HELD);
         effects.tokens.push(state.take_tokens());
         state.wake_waiters(&mut effects);
-        let after_the_locks = (state.driver.take(), state.context.take());
+        let after_the_locks = (state.driver.take(), state.span.take());
         drop(state);
         effects.wake(parent_state.as_mut().and_then(|siblings| self.leave(siblings)));
         drop(parent_state);

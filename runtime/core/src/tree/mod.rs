@@ -46,6 +46,7 @@ pub(crate) use body::{Body, Task};
 pub(crate) use closer::Closer;
 pub(crate) use finalizer::Finalizer;
 pub(crate) use inspect::Seen;
+pub(crate) use moment::Moment;
 pub(crate) use node::{Node, Observer, flag};
 pub(crate) use origin::{Kind, Origin, role};
 pub(crate) use waiters::Wait;

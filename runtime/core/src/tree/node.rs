@@ -6,9 +6,9 @@ use std::sync::{Arc, PoisonError};
 
 use tokio_util::sync::CancellationToken;
 
-use super::moment::Moment;
+use super::moment::{Moment, OnceMoment};
 use super::rt::{AtomicU8, AtomicU32, Mutex, MutexGuard};
-use super::state::{Context, State};
+use super::state::State;
 use super::{Kind, Origin, inherited};
 use crate::Name;
 
@@ -74,6 +74,8 @@ pub(crate) struct Node {
     pub(super) slot: AtomicU32,
     flags: AtomicU32,
     observer: AtomicU8,
+    /// When a timeout stops the body. It is set before the body starts.
+    pub(super) deadline: OnceMoment,
     state: Mutex<State>,
 }
 
@@ -85,8 +87,8 @@ impl Node {
         let mut state = State::default();
         if flags & flag::UNLINKED == 0 {
             state.born = Some(Moment::now());
-            state.context = inherited::span_for(&origin).map(Context::Span);
-            if state.context.is_some() {
+            state.span = inherited::span_for(&origin);
+            if state.span.is_some() {
                 flags |= flag::TRACED;
             }
             if origin.kind == Kind::Plain || parent.is_none() {
@@ -102,6 +104,7 @@ impl Node {
             slot: AtomicU32::new(0),
             flags: AtomicU32::new(flags),
             observer: AtomicU8::new(observer as u8),
+            deadline: OnceMoment::default(),
             state: Mutex::new(state),
         })
     }

@@ -22,14 +22,8 @@ pub(super) struct State {
     pub(super) driver: Option<Waker>,
     /// When the node was linked.
     pub(super) born: Option<Moment>,
-    pub(super) context: Option<Context>,
+    pub(super) span: Option<Arc<Span>>,
     owned: Option<Box<Owned>>,
-}
-
-/// No node has both, as a timeout runs in its caller's span.
-pub(super) enum Context {
-    Span(Arc<Span>),
-    Deadline(Instant),
 }
 
 /// What a node needs only if it owns something.
