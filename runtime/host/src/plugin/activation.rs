@@ -269,7 +269,8 @@ impl Activation {
             if !has_started {
                 // These then count as failing, so a redactor that cannot start lets nothing through.
                 let map_notice = std::mem::take(&mut draft.registry.map_notice);
-                draft.registry = Registry { map_notice, ..Registry::default() };
+                draft.registry = Registry::default();
+                draft.registry.map_notice = map_notice;
             }
             draft.needs.clone()
         })

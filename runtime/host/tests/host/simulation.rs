@@ -1,6 +1,4 @@
-//! The seeded simulation. `SEEDS=0..100000` chooses the seeds of `chosen_seeds`.
-
-use std::collections::BTreeMap;
+//! The seeded simulation. The example `simulate` runs more seeds.
 
 use scopetree_host::testing::Simulation;
 use scopetree_host::{Activation, NoArguments, PluginEntry, Tool};
@@ -50,30 +48,4 @@ fn a_plugin_that_outlives_its_host_is_found() {
     let history = Simulation::new().plugin(sticky).replay(3);
     let names_it = |broken: &String| broken.starts_with("invariant 1") && broken.contains("sticky");
     assert!(history.violations().iter().any(names_it), "{history}");
-}
-
-/// Goes on past a failure, and lists the seeds for each kind. A single seed prints its history.
-#[test]
-#[ignore = "a long run, or one seed's history"]
-fn chosen_seeds() {
-    let chosen = std::env::var("SEEDS").unwrap_or("0..100000".into());
-    let number = |text: &str| text.parse::<u64>().expect("SEEDS is a number, or FROM..TO");
-    let Some((from, to)) = chosen.split_once("..") else {
-        let history = Simulation::new().replay(number(&chosen));
-        println!("{history}");
-        return assert_eq!(history.violations(), [""; 0]);
-    };
-    let simulation = Simulation::new();
-    let mut kinds = BTreeMap::<String, Vec<u64>>::new();
-    for seed in number(from)..number(to) {
-        if let Some(violation) = simulation.replay(seed).violations().first() {
-            let is_plain = |word: &&str| !word.contains("_0");
-            let kind: Vec<_> = violation.split(' ').filter(is_plain).take(9).collect();
-            kinds.entry(kind.join(" ")).or_default().push(seed);
-        }
-    }
-    for (kind, seeds) in &kinds {
-        println!("{} seeds, such as {:?}: {kind}", seeds.len(), &seeds[..seeds.len().min(4)]);
-    }
-    assert!(kinds.is_empty());
 }
