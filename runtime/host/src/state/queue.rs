@@ -52,3 +52,25 @@ impl Queue {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Three events, of which two fill it.
+    fn overfull() -> Queue {
+        let mut queue = Queue::default();
+        (0..3).for_each(|_| queue.push(Event::text(&"s".into(), "x".repeat(QUEUE_BYTES / 2))));
+        queue
+    }
+
+    #[test]
+    fn it_has_room_once_enough_is_read_or_nobody_reads() {
+        let mut queue = overfull();
+        assert!(queue.pop().is_some() && !queue.has_capacity());
+        assert!(queue.pop().is_some() && queue.has_capacity());
+        let mut queue = overfull();
+        queue.abandon();
+        assert!(queue.has_capacity());
+    }
+}

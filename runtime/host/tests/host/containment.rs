@@ -167,3 +167,25 @@ async fn output_that_hangs_or_panics_is_an_error() {
     assert!(job.output().tail(0, 9).await.unwrap_err().to_string().contains("in tail"));
     test.close().await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_backend_that_cannot_start_is_run_again_only_for_a_newer_prompt() {
+    struct Broken(Log);
+    #[async_trait]
+    impl Backend for Broken {
+        async fn run(&self, _: Link) -> anyhow::Result<()> {
+            self.0.push("run");
+            pass(2).await;
+            anyhow::bail!("no licence")
+        }
+    }
+    let (test, runs) = (TestHost::start([]).await, Log::default());
+    let options = SessionOptions::new().backend(Broken(runs.clone()));
+    let session = test.location().open(options).await.unwrap();
+    session.send("first").unwrap();
+    pass(1).await;
+    session.send("second").unwrap();
+    pass(60).await;
+    assert_eq!(runs.take().len(), 2);
+    test.close().await;
+}

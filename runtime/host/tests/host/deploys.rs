@@ -250,3 +250,30 @@ async fn a_call_that_had_begun_is_not_run_again_for_its_nested_approval() {
     assert_eq!(session.approvals(), []);
     assert!(json!(session.messages().await.unwrap())[2].to_string().contains("cut off"));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_call_that_is_allowed_during_a_suspend_runs_in_the_next_host() {
+    let (mut fleet, session) =
+        Fleet::start(echoing(ScriptedModel::new().call("risky", no_input()))).await;
+    session.send("go").unwrap();
+    // Its model call keeps the suspend waiting.
+    fleet.location.open(agent(thinking(1000))).await.unwrap().send("go").unwrap();
+    pass(1).await;
+    let allow = async {
+        pass(1).await;
+        session.answer_approval(&session.approvals()[0].id, Approval::Allow).await.unwrap();
+    };
+    tokio::join!(fleet.replace(End::Suspend), allow);
+    assert!(fleet.ran.take().is_empty());
+    fleet.location.resume(session.id(), fleet.options.clone()).await.unwrap();
+    pass(1).await;
+    assert_eq!(fleet.ran.take(), ["risky"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_suspend_does_not_wait_for_an_idle_session() {
+    let (fleet, _session) = Fleet::start(thinking(0)).await;
+    let began = tokio::time::Instant::now();
+    fleet.host.suspend().await.unwrap();
+    assert!(began.elapsed() < secs(1));
+}

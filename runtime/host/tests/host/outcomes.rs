@@ -191,3 +191,19 @@ fn an_event_of_a_later_release_can_be_read() {
     let event = serde_json::from_value::<Event>(json!({ "type": "from_the_future", "field": 1 }));
     assert_eq!(event.unwrap(), Event::Unknown);
 }
+
+#[tokio::test(start_paused = true)]
+async fn no_job_starts_while_a_query_is_stopping_its_tasks() {
+    let test = TestHost::start([]).await;
+    let session = test.agent(ScriptedModel::new().say("early")).await;
+    let slow_to_stop = async |job: scopetree::Scope| {
+        job.defer(async |_| slept(5).await.map(drop))?;
+        slept(999).await
+    };
+    session.start_job(JobSpec::new("slow"), slow_to_stop).await.unwrap();
+    let query = session.query_with("go", ceiling(1)).await.unwrap();
+    pass(2).await;
+    assert!(session.start_job(JobSpec::new("late"), |_| slept(1)).await.is_err());
+    assert_eq!(query.outcome().await.released, Released::Ceiling);
+    test.close().await;
+}
