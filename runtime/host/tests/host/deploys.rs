@@ -277,3 +277,18 @@ async fn a_suspend_does_not_wait_for_an_idle_session() {
     fleet.host.suspend().await.unwrap();
     assert!(began.elapsed() < secs(1));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_suspend_waits_for_a_reply_or_a_result_that_comes_within_the_grace() {
+    let command = ModelReply::call("start", json!({ "secs": 2, "foreground": true }));
+    for (model, last) in
+        [(thinking(2), "thought"), (ScriptedModel::new().reply(command), "completed")]
+    {
+        let (fleet, session) = Fleet::start(model).await;
+        session.send("go").unwrap();
+        pass(1).await;
+        fleet.host.suspend().await.unwrap();
+        let stored = fleet.host.store().messages(session.id(), 0).await.unwrap();
+        assert!(json!(stored.last()).to_string().contains(last), "{stored:?}");
+    }
+}

@@ -138,3 +138,13 @@ async fn locations_are_limited() {
     test.host().location(".").unwrap();
     test.close().await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_prompt_may_be_exactly_as_long_as_the_limit() {
+    let builder = host_builder().limits(Limits::new().message_bytes(1000));
+    let test = TestHost::start_with(builder, []).await;
+    let session = test.agent(ScriptedModel::new().say("ok")).await;
+    assert_eq!(session.send("x".repeat(1001)).unwrap_err().code(), ErrorCode::LimitReached);
+    session.send("x".repeat(1000)).unwrap();
+    test.close().await;
+}

@@ -196,11 +196,7 @@ fn an_event_of_a_later_release_can_be_read() {
 async fn no_job_starts_while_a_query_is_stopping_its_tasks() {
     let test = TestHost::start([]).await;
     let session = test.agent(ScriptedModel::new().say("early")).await;
-    let slow_to_stop = async |job: scopetree::Scope| {
-        job.defer(async |_| slept(5).await.map(drop))?;
-        slept(999).await
-    };
-    session.start_job(JobSpec::new("slow"), slow_to_stop).await.unwrap();
+    session.start_job(JobSpec::new("slow"), |job| slow_to_stop(job, 5)).await.unwrap();
     let query = session.query_with("go", ceiling(1)).await.unwrap();
     pass(2).await;
     assert!(session.start_job(JobSpec::new("late"), |_| slept(1)).await.is_err());

@@ -255,3 +255,12 @@ async fn closing_the_scope_that_a_session_hands_out_leaves_the_session_working()
     assert_eq!(session.query("hello").await.unwrap().outcome().await.text, "still here");
     test.close().await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_session_is_idle_again_after_an_outside_call() {
+    let test = TestHost::start([]).await;
+    let session = test.location().open(SessionOptions::new().idle_limit(secs(5))).await.unwrap();
+    drop(session.call_tool("none", no_input()).await);
+    tokio::time::timeout(secs(6), session.closed()).await.unwrap();
+    test.close().await;
+}
