@@ -17,6 +17,8 @@ pub(super) struct Handover {
     closed: bool,
     /// A suspend waits for the running step to end, and no other starts.
     pub(super) winds_up: bool,
+    /// The prompts of the last message that had any. The store may have it and not have said so.
+    pub(super) last_taken: Vec<u64>,
     /// The backend waits for a next step, which it will not get.
     is_parked: bool,
 }

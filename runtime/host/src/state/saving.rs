@@ -142,6 +142,9 @@ impl State {
             self.change_profile().title = Some(title);
         }
         self.handover.message_stored(message);
+        if !taken.is_empty() {
+            self.handover.last_taken = taken.to_vec();
+        }
         self.take_unsaved_without(taken)
     }
 
@@ -154,7 +157,8 @@ impl State {
             return writes;
         }
         // All are stored again, since those that were sent come between those that were stored.
-        let (numbers, texts): (Vec<_>, Vec<_>) = self.inbox.sent_prompts().unzip();
+        let untaken = |(number, _): &(u64, _)| !self.handover.last_taken.contains(number);
+        let (numbers, texts): (Vec<_>, Vec<_>) = self.inbox.sent_prompts().filter(untaken).unzip();
         let mut writes = self.take_unsaved_without(&numbers);
         if let Some(saved) = self.saved.take() {
             let put = |(stored_as, it)| own_values::put(self.prompt_key(stored_as), &it, true);

@@ -15,6 +15,12 @@ fn the_guarantees_hold_on_seeds_500_to_1000() {
     Simulation::new().run(500..1000);
 }
 
+/// As long as the workload is unchanged, the store loses its reply to that message.
+#[test]
+fn a_suspend_does_not_store_a_prompt_again_that_a_message_may_have_taken() {
+    Simulation::new().run(92_974..92_975);
+}
+
 #[test]
 fn a_seed_replays_exactly() {
     let simulation = Simulation::new();
