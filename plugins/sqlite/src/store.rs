@@ -106,8 +106,8 @@ impl Store for SqliteStore {
     }
 
     async fn commit(&self, writes: &[Write]) -> anyhow::Result<()> {
-        let writes = writes.iter().map(write::Prepared::new).collect::<Result<Vec<_>, _>>()?;
-        self.write(move |db| writes.iter().try_for_each(|one| one.apply(db))).await
+        let writes = writes.to_vec();
+        self.write(move |db| writes.iter().try_for_each(|one| write::apply(db, one))).await
     }
 
     async fn claim(&self, session: &SessionId, host: &HostId) -> anyhow::Result<Claim> {

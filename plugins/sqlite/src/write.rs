@@ -6,90 +6,17 @@
 use anyhow::bail;
 use rusqlite::{Connection, Params, params};
 use scopetree_host::store::{Claim, JobRecord, Write};
-use scopetree_host::{HostId, JobId, SessionId};
-use serde::Serialize;
+use scopetree_host::{HostId, Message, SessionId};
+use serde_json::to_string as json;
 
 use crate::liveness::Hosts;
 use crate::{int, read, values};
-
-const RECORD_BYTES: usize = 768;
 
 pub(crate) fn run(db: &Connection, sql: &str, values: impl Params) -> anyhow::Result<usize> {
     Ok(db.prepare_cached(sql)?.execute(values)?)
 }
 
-/// A write as the writer's thread gets it. The frequent kinds are serialised by their callers, which
-/// is cheaper than a copy, and spares the one thread that all of them wait for.
-pub(crate) enum Prepared {
-    Append { session: SessionId, number: u64, message: String },
-    PutJob(JobRow),
-    Acknowledge(JobId),
-    Other(Box<Write>),
-}
-
-pub(crate) struct JobRow {
-    id: JobId,
-    session: SessionId,
-    phase: &'static str,
-    keeps_session: bool,
-    ended_ms: u64,
-    file_bytes: u64,
-    record: String,
-}
-
-impl Prepared {
-    pub(crate) fn new(write: &Write) -> anyhow::Result<Self> {
-        Ok(match write {
-            Write::Append { session, number, message, .. } => {
-                Self::Append { session: session.clone(), number: *number, message: json(message)? }
-            }
-            Write::PutJob(job) => Self::PutJob(JobRow::new(job)?),
-            Write::Acknowledge(job) => Self::Acknowledge(job.clone()),
-            other => Self::Other(other.clone().into()),
-        })
-    }
-
-    pub(crate) fn apply(&self, db: &Connection) -> anyhow::Result<()> {
-        match self {
-            Self::Append { session, number, message } => append(db, session, *number, message),
-            Self::PutJob(job) => put_job(db, job),
-            Self::Acknowledge(job) => run(
-                db,
-                "UPDATE OR FAIL jobs SET phase = 'heard' WHERE id = ?1 AND phase = 'unread'",
-                [job.as_str()],
-            ),
-            Self::Other(write) => apply_other(db, write),
-        }?;
-        Ok(())
-    }
-}
-
-impl JobRow {
-    fn new(job: &JobRecord) -> anyhow::Result<Self> {
-        Ok(Self {
-            id: job.status.job.clone(),
-            session: job.session.clone(),
-            phase: match job.status.state.has_ended() {
-                false => "running",
-                true if job.acknowledged => "heard",
-                true => "unread",
-            },
-            keeps_session: job.keeps_session(),
-            ended_ms: job.started_ms.saturating_add(job.status.duration_ms),
-            file_bytes: job.file_bytes,
-            record: json(job)?,
-        })
-    }
-}
-
-/// With room for a usual record, which would otherwise be moved several times as it grows.
-fn json(value: &impl Serialize) -> anyhow::Result<String> {
-    let mut bytes = Vec::with_capacity(RECORD_BYTES);
-    serde_json::to_writer(&mut bytes, value)?;
-    Ok(String::from_utf8(bytes)?)
-}
-
-fn apply_other(db: &Connection, write: &Write) -> anyhow::Result<usize> {
+pub(crate) fn apply(db: &Connection, write: &Write) -> anyhow::Result<()> {
     match write {
         Write::CreateSession(session) => run(
             db,
@@ -115,7 +42,14 @@ fn apply_other(db: &Connection, write: &Write) -> anyhow::Result<usize> {
             "UPDATE sessions SET backend_state = ?2 WHERE id = ?1",
             (session.as_str(), json(state)?),
         ),
+        Write::Append { session, number, message, .. } => append(db, session, *number, message),
+        Write::PutJob(job) => put_job(db, job),
         Write::RemoveJob(job) => run(db, "DELETE FROM jobs WHERE id = ?1", [job.as_str()]),
+        Write::Acknowledge(job) => run(
+            db,
+            "UPDATE OR FAIL jobs SET phase = 'heard' WHERE id = ?1 AND phase = 'unread'",
+            [job.as_str()],
+        ),
         Write::PutWake(wake) => run(
             db,
             "REPLACE INTO wakes (id, session, cwd, due_ms, record) VALUES (?1, ?2, ?3, ?4, ?5)",
@@ -131,19 +65,20 @@ fn apply_other(db: &Connection, write: &Write) -> anyhow::Result<usize> {
         Write::PutValue(record) => values::put(db, record),
         Write::RemoveValue(key) => values::remove(db, key),
         _ => bail!("this version of scopetree-sqlite does not know a write that the host made"),
-    }
+    }?;
+    Ok(())
 }
 
 fn append(
     db: &Connection,
     session: &SessionId,
     number: u64,
-    message: &str,
+    message: &Message,
 ) -> anyhow::Result<usize> {
     let add = "INSERT OR FAIL INTO messages (previous, record)
         SELECT last_message, ?3 FROM sessions LEFT JOIN conversations ON session = id
         WHERE id = ?1 AND ?2 >= coalesce(length, 0)";
-    if run(db, add, (session.as_str(), int(number), message))? == 0 {
+    if run(db, add, (session.as_str(), int(number), json(message)?))? == 0 {
         return Ok(0);
     }
     let link = "INSERT OR FAIL INTO conversations VALUES (?1, 1, ?2)
@@ -151,15 +86,20 @@ fn append(
     run(db, link, (session.as_str(), db.last_insert_rowid()))
 }
 
-fn put_job(db: &Connection, job: &JobRow) -> anyhow::Result<usize> {
+fn put_job(db: &Connection, job: &JobRecord) -> anyhow::Result<usize> {
+    let phase = match job.status.state.has_ended() {
+        false => "running",
+        true if job.acknowledged => "heard",
+        true => "unread",
+    };
     let values = params![
-        job.id.as_str(),
+        job.status.job.as_str(),
         job.session.as_str(),
-        job.phase,
-        job.keeps_session,
-        int(job.ended_ms),
+        phase,
+        job.keeps_session(),
+        int(job.started_ms.saturating_add(job.status.duration_ms)),
         int(job.file_bytes),
-        job.record,
+        json(job)?,
     ];
     let replace = "UPDATE OR FAIL jobs
         SET phase = ?3, keeps_session = ?4, ended_ms = ?5, file_bytes = ?6, record = ?7
