@@ -14,8 +14,8 @@ use scopetree::Scope;
 use scopetree_host::{Error, ErrorCode};
 use temporalio_client::{ClientOptions, Connection};
 use temporalio_common::worker::WorkerDeploymentOptions;
-use temporalio_sdk::runtime::RuntimeOptions;
 use temporalio_sdk::runtime::worker_tuner::{FixedSizeSlotSupplier, TunerHolder};
+use temporalio_sdk::runtime::{PollerBehavior, RuntimeOptions};
 use temporalio_sdk::{Runtime, WorkerOptions};
 use tokio::runtime::Handle;
 use tokio::sync::watch;
@@ -199,6 +199,8 @@ async fn serve(
     let options = WorkerOptions::new(queue)
         .register_activity::<activity::Shell>(executor.clone())
         .tuner(tuner.build())
+        // With a second poll open, a worker that has frozen could take a job's last offer too.
+        .activity_task_poller_behavior(PollerBehavior::SimpleMaximum(1))
         .max_cached_workflows(0)
         // The default hashes the whole executable.
         .deployment_options(WorkerDeploymentOptions::from_build_id(
