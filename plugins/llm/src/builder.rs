@@ -8,10 +8,8 @@ use crate::codec::Codec;
 use crate::endpoint::Endpoint;
 use crate::format::Format;
 use crate::model::Settings;
-use crate::{Llm, Price, catalogue};
+use crate::{Llm, Price};
 
-/// The Messages API needs a limit, also for a model that the catalogue does not list.
-const UNLISTED_MAX_TOKENS: u32 = 64_000;
 /// What the formats call the limit of a reply.
 const LIMIT_FIELDS: [&str; 3] = ["max_tokens", "max_completion_tokens", "max_output_tokens"];
 /// The fields that make a request what it is.
@@ -179,16 +177,14 @@ impl LlmBuilder {
         let (named, name) = self.format_and_name()?;
         let endpoint =
             Endpoint::new(named, self.base_url.as_deref(), self.key.as_deref(), &self.headers)?;
-        let facts = catalogue::facts(endpoint.format, &endpoint.url, name);
-        let required_limit = (endpoint.format == Format::Messages)
-            .then(|| facts.max_tokens.unwrap_or_else(|| unlisted_max_tokens(self.context)));
         Ok(Llm(Arc::new(Settings {
             model: format!("{}::{name}", named.provider()),
             codec: Codec::new(endpoint.format, &endpoint.url, name, &endpoint.key),
             endpoint,
-            facts,
-            max_tokens: self.max_tokens.or(required_limit),
-            context: self.context.or(facts.context),
+            name: name.to_owned(),
+            facts: Default::default(),
+            max_tokens: self.max_tokens,
+            context: self.context,
             price: self.price,
             body: self.body,
             retries: self.retries,
@@ -231,13 +227,6 @@ impl fmt::Debug for LlmBuilder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("LlmBuilder").field("model", &self.model).finish_non_exhaustive()
     }
-}
-
-/// Some servers refuse a request whose prompt and limit together exceed the context. Compaction
-/// keeps a fifth of it free.
-fn unlisted_max_tokens(context: Option<u64>) -> u32 {
-    let free = context.and_then(|tokens| u32::try_from(tokens.div_ceil(5)).ok());
-    free.map_or(UNLISTED_MAX_TOKENS, |free| free.min(UNLISTED_MAX_TOKENS))
 }
 
 fn parse_model(model: &str) -> Result<(Format, &str), String> {

@@ -1,18 +1,22 @@
 use std::fmt;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use scopetree_host::{Model, ModelError, ModelErrorKind, ModelReply, ModelRequest, async_trait};
 use serde_json::{Map, Value};
 
-use crate::catalogue::Facts;
+use crate::catalogue::{self, Facts};
 use crate::codec::Codec;
 use crate::endpoint::Endpoint;
 use crate::failure::{Failure, Remedy};
+use crate::format::Format;
 use crate::request::{self, Omit};
 use crate::retry::{Backoff, Next};
 use crate::{BuildError, LlmBuilder, Price, reply};
+
+/// The Messages API needs a limit, also for a model that the catalogue does not list.
+const UNLISTED_MAX_TOKENS: u32 = 64_000;
 
 /// A model behind Anthropic's Messages API, or OpenAI's Responses or Chat Completions API.
 ///
@@ -24,12 +28,14 @@ pub struct Llm(pub(crate) Arc<Settings>);
 pub(crate) struct Settings {
     /// `PROVIDER::NAME`.
     pub(crate) model: String,
+    pub(crate) name: String,
     pub(crate) endpoint: Endpoint,
     pub(crate) codec: Codec,
-    pub(crate) facts: Facts,
+    /// The first look at the catalogue takes milliseconds, which a model that is never used is spared.
+    pub(crate) facts: OnceLock<Facts>,
+    /// These three are as they were set, and not the catalogue's.
     pub(crate) max_tokens: Option<u32>,
     pub(crate) context: Option<u64>,
-    /// The one that was set, and not the catalogue's.
     pub(crate) price: Option<Price>,
     pub(crate) body: Map<String, Value>,
     pub(crate) retries: u32,
@@ -37,6 +43,27 @@ pub(crate) struct Settings {
     pub(crate) stall_timeout: Duration,
     /// Tells an outage, which is worth waiting for, from a wrong address.
     pub(crate) has_answered: AtomicBool,
+}
+
+impl Settings {
+    pub(crate) fn facts(&self) -> &Facts {
+        let Endpoint { format, url, .. } = &self.endpoint;
+        self.facts.get_or_init(|| catalogue::facts(*format, url, &self.name))
+    }
+
+    /// Only Anthropic's format must have one.
+    pub(crate) fn reply_limit(&self) -> Option<u32> {
+        let listed =
+            || self.facts().max_tokens.unwrap_or_else(|| unlisted_max_tokens(self.context));
+        self.max_tokens.or_else(|| (self.endpoint.format == Format::Messages).then(listed))
+    }
+}
+
+/// Some servers refuse a request whose prompt and limit together exceed the context. Compaction
+/// keeps a fifth of it free.
+fn unlisted_max_tokens(context: Option<u64>) -> u32 {
+    let free = context.and_then(|tokens| u32::try_from(tokens.div_ceil(5)).ok());
+    free.map_or(UNLISTED_MAX_TOKENS, |free| free.min(UNLISTED_MAX_TOKENS))
 }
 
 impl Llm {
@@ -53,7 +80,7 @@ impl Llm {
 
     /// The price that was set, or else the catalogue's.
     pub fn price(&self) -> Option<Price> {
-        self.0.price.or(self.0.facts.price)
+        self.0.price.or(self.0.facts().price)
     }
 }
 
@@ -105,7 +132,7 @@ impl Model for Llm {
     }
 
     fn context_size(&self) -> Option<u64> {
-        self.0.context
+        self.0.context.or(self.0.facts().context)
     }
 
     fn reads_images(&self) -> bool {

@@ -103,7 +103,7 @@ impl Stored {
                     Some(with_item(AssistantContent::Text(Text::new(piece)), item))
                 }
                 Block::Call { item } => calls.next().map(|call| {
-                    let item = item.map(|item| complete_call(self.format, item, &call));
+                    let item = item.and_then(|item| complete_call(self.format, item, &call));
                     with_item(AssistantContent::ToolCall(call), item)
                 }),
                 Block::Reasoning { item } => {
@@ -169,19 +169,22 @@ fn is_item_of(text: &str, item: &Value) -> bool {
     parts.iter().filter_map(|part| part["text"].as_str()).collect::<String>() == text
 }
 
-fn complete_call(format: Format, mut item: Value, call: &ToolCall) -> Value {
-    let arguments = call.function.arguments_value();
+/// `None` for an item that adds nothing to the call. rig hashes and copies each one that it is given.
+fn complete_call(format: Format, mut item: Value, call: &ToolCall) -> Option<Value> {
+    let arguments = || call.function.arguments_value();
+    let fields = item.as_object_mut()?;
     let (field, arguments) = match format {
-        Format::Messages => ("input", arguments),
-        Format::Responses => ("arguments", arguments.to_string().into()),
+        Format::Messages => ("input", arguments()),
+        Format::Responses => ("arguments", arguments().to_string().into()),
         // rig fills these in itself.
-        Format::Chat => return item,
+        Format::Chat => {
+            let is_usual = |field: &String| matches!(field.as_str(), "id" | "index" | "type");
+            return (!fields.keys().all(is_usual)).then_some(item);
+        }
     };
-    if let Some(fields) = item.as_object_mut() {
-        fields.insert("name".into(), call.function.name.as_str().into());
-        fields.insert(field.into(), arguments);
-    }
-    item
+    fields.insert("name".into(), call.function.name.as_str().into());
+    fields.insert(field.into(), arguments);
+    Some(item)
 }
 
 #[derive(Deserialize)]

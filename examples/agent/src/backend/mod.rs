@@ -9,9 +9,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use clap::{ArgGroup, Args};
+use scopetree::Scope;
 use scopetree_claude::ClaudeCode;
 use scopetree_host::{Agent, Backend, parse_duration};
-use scopetree_llm::LlmBuilder;
+use scopetree_llm::{Llm, LlmBuilder};
 
 use crate::app::App;
 use crate::cli::at_least_one;
@@ -65,7 +66,8 @@ pub(crate) struct BackendArgs {
 #[derive(Clone)]
 pub(crate) enum Choice {
     Script(Arc<Script>),
-    Ready(Arc<dyn Backend>),
+    Model(Arc<Agent>, Llm),
+    Claude(Arc<ClaudeCode>),
 }
 
 impl BackendArgs {
@@ -110,7 +112,7 @@ impl BackendArgs {
             return Ok(Choice::Script(Script::demo(&config.catalogue)?.into()));
         }
         let configured = config.settings.model.as_deref().or(self.model_of_agent(&config.settings));
-        let backend = match (&self.claude, &self.model, configured) {
+        let choice = match (&self.claude, &self.model, configured) {
             (Some(program), ..) => self.claude(program, &config.plugins),
             (_, Some(model), _) => self.agent(models.builder(model, None), None)?,
             (_, _, Some(model)) => {
@@ -127,11 +129,11 @@ impl BackendArgs {
                 "the config's list of plugins has no tools; `extend = true` keeps the defaults"
             );
         }
-        Ok(Choice::Ready(backend))
+        Ok(choice)
     }
 
     /// In its bare mode Claude Code calls no hooks, so it is told the denied tools itself.
-    fn claude(&self, program: &Path, plugins: &PluginList) -> Arc<dyn Backend> {
+    fn claude(&self, program: &Path, plugins: &PluginList) -> Choice {
         let permissions = &plugins.permissions;
         let mut claude = ClaudeCode::new(program).args(&self.claude_args);
         if permissions.denied_names().next().is_some() {
@@ -143,18 +145,19 @@ impl BackendArgs {
         if !permissions.denies_by_prefix() && !plugins.has_other_guards() {
             claude = claude.allow_bare_mode();
         }
-        Arc::new(claude)
+        Choice::Claude(claude.into())
     }
 
-    fn agent(&self, llm: LlmBuilder, system: Option<&String>) -> Result<Arc<dyn Backend>, Failure> {
+    fn agent(&self, llm: LlmBuilder, system: Option<&String>) -> Result<Choice, Failure> {
         if self.stall_timeout.is_some_and(|timeout| timeout.is_zero()) {
             return Err(Failure::usage("--stall-timeout must be more than 0"));
         }
-        let mut agent = Agent::new(self.tuned(llm, true).build().map_err(Failure::usage)?);
+        let llm = self.tuned(llm, true).build().map_err(Failure::usage)?;
+        let mut agent = Agent::new(llm.clone());
         if let Some(system) = self.system.as_ref().or(system) {
             agent = agent.system(system);
         }
-        Ok(Arc::new(agent))
+        Ok(Choice::Model(agent.into(), llm))
     }
 
     /// Applies the flags. Those about sizes are meant only for the model that answers the prompt.
@@ -179,7 +182,14 @@ impl Choice {
     pub(crate) fn default_prompt(&self) -> Option<&str> {
         match self {
             Self::Script(script) => script.prompt(),
-            Self::Ready(_) => None,
+            Self::Model(..) | Self::Claude(_) => None,
+        }
+    }
+
+    /// Has a model read its catalogue, which its first call would otherwise wait for.
+    pub(crate) async fn warm_up(&self, scope: &Scope) {
+        if let Self::Model(_, llm) = self.clone() {
+            let _ = scope.blocking("catalogue", move |_| Ok(llm.price())).await;
         }
     }
 
@@ -188,7 +198,8 @@ impl Choice {
             Self::Script(script) => {
                 Arc::new(Agent::new(ScriptModel::new(script, app.plugins.clone())))
             }
-            Self::Ready(backend) => backend,
+            Self::Model(agent, _) => agent,
+            Self::Claude(claude) => claude,
         }
     }
 }

@@ -94,7 +94,7 @@ impl Bill<'_> {
     fn take(&mut self) -> Option<Usage> {
         let mut usage = self.screen.seen.usage.take()?;
         let at = |price: Option<crate::Price>| price.map(|price| price.cost_of(&usage));
-        usage.cost_usd = at(self.settings.price).or(self.cost).or(at(self.settings.facts.price));
+        usage.cost_usd = at(self.settings.price).or(self.cost).or(at(self.settings.facts().price));
         Some(usage)
     }
 }

@@ -45,7 +45,7 @@ impl Conversation {
         };
         stored[..refused].iter_mut().flatten().for_each(Stored::drop_reasoning);
 
-        let mut prefix = Prefix(settings.facts.binds_reasoning.then(DefaultHasher::new));
+        let mut prefix = Prefix(settings.facts().binds_reasoning.then(DefaultHasher::new));
         prefix.add(&(asked.system(), tools));
         let mut calls = Calls { format, used: HashSet::new(), open: HashMap::new() };
         let mut messages = vec![rig::Message::system(asked.system())];

@@ -56,7 +56,7 @@ pub(crate) async fn prepare(
 
     let mut request = CompletionRequest::from(messages)
         .tools(tools)
-        .max_tokens(settings.max_tokens.map(u64::from));
+        .max_tokens(settings.reply_limit().map(u64::from));
     // Compatible servers have their own words for a normal end.
     request.accept_unknown_finish_reasons = true;
     if format == Format::Responses {

@@ -146,7 +146,8 @@ async fn start(args: RunArgs, context: &Context, output: &Output) -> Result<Star
     let attachments = Attachments::read(&args.attach).await?;
     let prompt = prompt::read(given, fallback).await? + &attachments.text;
 
-    let app = App::start(context, loaded).await?;
+    let ((), app) = tokio::join!(choice.warm_up(&context.scope), App::start(context, loaded));
+    let app = app?;
     let approver = Approver::new(app.plugins.clone(), output.floor());
     let options = SessionOptions::new()
         .backend(choice.into_backend(&app))

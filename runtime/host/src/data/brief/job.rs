@@ -5,10 +5,42 @@ use serde_json::{Map, Value};
 use super::{PAGE_BYTES, both_ends, join, share_out};
 
 /// The fields that are shown in their own way, or that say nothing new. Others are shown as JSON.
-const KNOWN: &str = "containment cursor cwd detached dropped_bytes duration_ms exit_code filtered \
-    foreground head id job kind label leader_exited live_processes log_path matched matched_line \
-    max_bytes more next_cursor outcome output_error reason session signal skipped_from state \
-    survivors tail text type waited";
+const KNOWN: &[&str] = &[
+    "containment",
+    "cursor",
+    "cwd",
+    "detached",
+    "dropped_bytes",
+    "duration_ms",
+    "exit_code",
+    "filtered",
+    "foreground",
+    "head",
+    "id",
+    "job",
+    "kind",
+    "label",
+    "leader_exited",
+    "live_processes",
+    "log_path",
+    "matched",
+    "matched_line",
+    "max_bytes",
+    "more",
+    "next_cursor",
+    "outcome",
+    "output_error",
+    "reason",
+    "session",
+    "signal",
+    "skipped_from",
+    "state",
+    "survivors",
+    "tail",
+    "text",
+    "type",
+    "waited",
+];
 const LABEL_CHARS: usize = 80;
 /// With less room than this, a job has only its status.
 const LEAST_OUTPUT: usize = 160;
@@ -102,7 +134,7 @@ impl<'a> Report<'a> {
         let heading = if heading.is_empty() { heading } else { format!("[{heading}]") };
         let fields = self.0.as_object().into_iter().flatten();
         let added: Map<_, _> = fields
-            .filter(|(name, _)| KNOWN.split(' ').all(|known| known != *name))
+            .filter(|(name, _)| !KNOWN.contains(&name.as_str()))
             .map(|(name, value)| (name.clone(), value.clone()))
             .collect();
         let added = if added.is_empty() { String::new() } else { Value::Object(added).to_string() };
