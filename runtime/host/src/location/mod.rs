@@ -19,6 +19,7 @@ use crate::data::{Event, Offer, PluginInfo, Rebuild, ToolSpec};
 use crate::env::Env;
 use crate::plugin::{Demand, Gate, PluginEntry, Plugins, Registry, Reload, owners};
 use crate::session::{Lineage, Origin, Runner, Session, SessionOptions};
+use crate::state::State;
 use crate::store::{JobFilter, JobQuery};
 
 /// The plugins and sessions of one working directory. Locations are independent of each other.
@@ -261,10 +262,12 @@ impl Location {
     }
 
     pub(crate) fn broadcast(&self, event: &Event) {
-        self.sessions()
-            .iter()
-            .filter(|session| session.parent().is_none())
-            .for_each(|session| session.state().update(|state| state.emit_if_followed(event)));
+        for session in self.sessions().iter().filter(|session| session.parent().is_none()) {
+            // An update wakes all that waits on the session, even if it changes nothing.
+            if session.state().read(State::is_followed) {
+                session.state().update(|state| state.emit_if_followed(event));
+            }
+        }
     }
 }
 

@@ -103,12 +103,15 @@ impl State {
 
     /// For news of the location: only a session that is being listened to keeps it.
     pub(crate) fn emit_if_followed(&mut self, event: &Event) {
-        let followed = match self.queue() {
+        if self.is_followed() {
+            self.emit(event.clone());
+        }
+    }
+
+    pub(crate) fn is_followed(&self) -> bool {
+        match self.queue() {
             Some(queue) => queue.read(Queue::has_capacity),
             None => self.log.followers > 0,
-        };
-        if followed {
-            self.emit(event.clone());
         }
     }
 
