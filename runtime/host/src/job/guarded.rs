@@ -12,8 +12,10 @@ use futures::FutureExt;
 use super::{Chunk, Ending, FutureWork, Output, ProcessInfo, Progress, Work};
 use crate::base::{JobId, contain, contain_async, dispose, within};
 
-/// For one read of a job's output, or one write to its input.
+/// For one read of a job's output, or for each [`INPUT_PAGE`] of a write to its input.
 const ANSWER_DEADLINE: Duration = Duration::from_secs(60);
+/// A pipe makes room in steps of this size, so a slow reader is not taken for a hung one.
+const INPUT_PAGE: usize = 4096;
 
 pub(crate) struct GuardedWork {
     job: JobId,
@@ -22,6 +24,7 @@ pub(crate) struct GuardedWork {
     is_future: bool,
     /// Nobody knows then whether the work has ended.
     wait_has_panicked: AtomicBool,
+    is_drained: AtomicBool,
 }
 
 impl GuardedWork {
@@ -38,8 +41,8 @@ impl GuardedWork {
     }
 
     fn of(job: &JobId, work: Arc<dyn Work>, is_future: bool) -> Arc<Self> {
-        let wait_has_panicked = AtomicBool::new(false);
-        Arc::new(Self { job: job.clone(), work: Some(work), is_future, wait_has_panicked })
+        let (job, (wait_has_panicked, is_drained)) = (job.clone(), Default::default());
+        Arc::new(Self { job, work: Some(work), is_future, wait_has_panicked, is_drained })
     }
 
     /// A plain future has no processes and no files, so looking at it cannot block.
@@ -63,15 +66,29 @@ impl GuardedWork {
         survivors.unwrap_or_else(|panic| vec![format!("{} ({panic})", self.job)])
     }
 
+    /// Like [`stop`](Self::stop), but gives up `deadline` after the grace.
+    pub(crate) async fn stop_within(&self, grace: Duration, deadline: Duration) -> Vec<String> {
+        let limit = grace.saturating_add(deadline);
+        let overdue = || vec![format!("{} (no end in {limit:?})", self.job)];
+        within(limit, self.stop(grace)).await.unwrap_or_else(overdue)
+    }
+
+    pub(crate) fn may_have_leftovers(&self) -> bool {
+        !self.is_drained.load(Ordering::Relaxed) || self.wait_has_panicked()
+    }
+
     pub(crate) async fn drained(&self) {
         let drained = async { self.work().drained().await };
         if let Err(panic) = contain_async("its drain", drained.map(Ok)).await {
             tracing::error!(job = %self.job, "{panic}");
         }
+        self.is_drained.store(true, Ordering::Relaxed);
     }
 
     pub(crate) async fn write(&self, text: &str, eof: bool) -> anyhow::Result<()> {
-        answer("the job's input", async { self.work().write(text, eof).await }).await
+        let pages = u32::try_from(text.len().div_ceil(INPUT_PAGE).max(1)).unwrap_or(u32::MAX);
+        let write = async { self.work().write(text, eof).await };
+        answer_within(ANSWER_DEADLINE * pages, "the job's input", write).await
     }
 
     pub(crate) fn progress(&self) -> Progress {
@@ -115,7 +132,12 @@ impl Output for GuardedOutput {
     }
 
     async fn grown(&self, cursor: u64) {
-        self.0.grown(cursor).await;
+        let grown = async { self.0.grown(cursor).await };
+        if let Err(panic) = contain_async("`Output::grown`", grown.map(Ok)).await {
+            tracing::error!("{panic}");
+            // Returning would make a reader spin. It also waits for the job's end.
+            std::future::pending().await
+        }
     }
 
     fn log_path(&self) -> Option<PathBuf> {
@@ -131,6 +153,14 @@ async fn answer<T>(
     what: &'static str,
     call: impl Future<Output = anyhow::Result<T>>,
 ) -> anyhow::Result<T> {
-    let answer = within(ANSWER_DEADLINE, contain_async(what, call)).await;
-    answer.unwrap_or_else(|| anyhow::bail!("{what} did not answer within {ANSWER_DEADLINE:?}"))
+    answer_within(ANSWER_DEADLINE, what, call).await
+}
+
+async fn answer_within<T>(
+    deadline: Duration,
+    what: &'static str,
+    call: impl Future<Output = anyhow::Result<T>>,
+) -> anyhow::Result<T> {
+    let answer = within(deadline, contain_async(what, call)).await;
+    answer.unwrap_or_else(|| anyhow::bail!("{what} did not answer within {deadline:?}"))
 }

@@ -235,9 +235,7 @@ impl Job {
     async fn stop_leftovers(&self, grace: Duration) -> Vec<String> {
         let (work, scope) = self.0.state.read(|state| (state.work.clone(), state.scope.clone()));
         if let Some(work) = work {
-            let limit = grace.saturating_add(self.0.stop_deadline);
-            let overdue = || vec![format!("{} (no end in {limit:?})", self.id())];
-            within(limit, work.stop(grace)).await.unwrap_or_else(overdue)
+            work.stop_within(grace, self.0.stop_deadline).await
         } else if !self.state().has_ended() {
             vec![format!("{}, which this host does not observe", self.id())]
         } else if scope.is_some_and(|scope| !scope.is_closed()) {
@@ -268,15 +266,15 @@ impl Job {
     pub(crate) fn notice(&self) -> Notice {
         self.0.state.read(|Changing { record, .. }| {
             let (text, mut status) = (self.0.notice_text.get(), record.status.clone());
-            status.reason.take_if(|_| text.is_some() && status.state == JobState::Failed);
+            status.reason.take_if(|_| text.is_some());
             Notice::new(&record.session, status, text.unwrap_or(&record.text))
         })
     }
 
-    /// What the hooks see of its notice. A failure's reason is outside text too, so it moves here.
+    /// What the hooks see of its notice. The reason may be outside text too, so it moves here.
     pub(crate) fn text_for_hooks(&self) -> String {
         let Notice { status, text, .. } = self.notice();
-        match status.reason.filter(|_| status.state == JobState::Failed) {
+        match status.reason {
             Some(reason) if text.is_empty() => reason,
             Some(reason) => format!("{reason}\n\n{text}"),
             None => text,

@@ -128,8 +128,8 @@ impl Activation {
     ///
     /// After a failure the notice still arrives, once, and says that its text is withheld.
     ///
-    /// A failed job's [reason](crate::JobStatus::reason) is moved to the start of the text, so that
-    /// the hook sees it too.
+    /// The job's [reason](crate::JobStatus::reason) is moved to the start of the text, so that the
+    /// hook sees it too.
     pub fn map_notice<F, Fut>(&self, hook: F) -> Result<(), Error>
     where
         F: FnOnce(Session, JobId, String) -> Fut + Clone + Send + Sync + 'static,

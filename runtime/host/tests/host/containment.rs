@@ -124,6 +124,10 @@ impl Work for Untidy {
         Vec::new()
     }
 
+    async fn write(&self, text: &str, _: bool) -> anyhow::Result<()> {
+        slept(if text.len() > 1 { 100 } else { 9999 }).await.map(drop)
+    }
+
     async fn drained(&self) {
         pass(if self.panics { 0 } else { 9999 }).await;
     }
@@ -143,7 +147,9 @@ impl Output for Untidy {
         panic!("in tail")
     }
 
-    async fn grown(&self, _: u64) {}
+    async fn grown(&self, _: u64) {
+        panic!("in grown")
+    }
 }
 
 #[tokio::test(start_paused = true)]
@@ -159,12 +165,36 @@ async fn work_that_may_have_left_something_is_stopped_by_the_close() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn detached_work_is_stopped_only_if_its_wait_has_panicked() {
+    for panics in [false, true] {
+        let builder = host_builder().state_dir("never-created");
+        let (test, stops) = (TestHost::start_in(".", builder, []).await, Log::default());
+        let work = Untidy { stops: stops.clone(), panics };
+        let spec = JobSpec::new("job").runner("any").detached();
+        test.session().start_work(spec, async |_| Ok(work)).await.unwrap().ended().await;
+        test.close().await;
+        assert_eq!(stops.take().len(), usize::from(panics));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_write_that_hangs_is_an_error_and_a_long_one_gets_more_time() {
+    let test = TestHost::start([]).await;
+    let work = Untidy { stops: Log::default(), panics: false };
+    let job = test.session().start_work(JobSpec::new("job"), async |_| Ok(work)).await.unwrap();
+    assert!(job.write("x", false).await.unwrap_err().to_string().contains("did not answer"));
+    job.write(&"x".repeat(8192), false).await.unwrap();
+    test.close().await;
+}
+
+#[tokio::test(start_paused = true)]
 async fn output_that_hangs_or_panics_is_an_error() {
     let test = TestHost::start([]).await;
     let work = Untidy { stops: Log::default(), panics: false };
     let job = test.session().start_work(JobSpec::new("job"), async |_| Ok(work)).await.unwrap();
     assert!(job.output().read(0, 9).await.unwrap_err().to_string().contains("did not answer"));
     assert!(job.output().tail(0, 9).await.unwrap_err().to_string().contains("in tail"));
+    assert!(tokio::time::timeout(secs(999), job.output().grown(0)).await.is_err());
     test.close().await;
 }
 

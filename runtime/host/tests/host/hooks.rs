@@ -393,17 +393,30 @@ async fn tools_change_while_their_plugin_runs() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn the_reason_of_a_failed_job_passes_the_hook_too() {
+async fn the_reason_of_any_ending_passes_the_hook_too() {
+    struct Ends(Ending);
+    #[async_trait]
+    impl Work for Ends {
+        async fn wait(&self) -> Ending {
+            self.0.clone()
+        }
+
+        async fn stop(&self, _: Duration) -> Vec<String> {
+            Vec::new()
+        }
+    }
     let redactor = PluginEntry::from_fn("redactor", async |plugin: Activation| {
         Ok(plugin.map_notice(async |_, _, text: String| Ok(text.replace("sesame", "[key]")))?)
     });
     let test = TestHost::start([redactor]).await;
-    let session = test.agent(echoing(ScriptedModel::new())).await;
-    let fail = async |_| Err::<String, _>(anyhow::anyhow!("bad key sesame"));
-    session.start_job(JobSpec::new("login"), fail).await.unwrap();
-    ask(&session).await;
-    let stored = format!("{:?}", session.messages().await.unwrap());
-    assert!(stored.contains("bad key [key]") && !stored.contains("sesame"), "{stored}");
+    for ending in [Ending::failed(""), Ending::lost(""), Ending::stopped(), Ending::timed_out()] {
+        let session = test.agent(echoing(ScriptedModel::new())).await;
+        let work = Ends(ending.reason("bad key sesame"));
+        session.start_work(JobSpec::new("login"), async |_| Ok(work)).await.unwrap();
+        ask(&session).await;
+        let stored = format!("{:?}", session.messages().await.unwrap());
+        assert!(stored.contains("bad key [key]") && !stored.contains("sesame"), "{stored}");
+    }
     test.close().await;
 }
 

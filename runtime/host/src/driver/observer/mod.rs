@@ -7,13 +7,12 @@ mod launch;
 mod orphans;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use scopetree::Scope;
 use tracing::Span;
 
 pub(crate) use self::orphans::Heir;
-use crate::base::{Deadlines, Error, within};
+use crate::base::{Deadlines, Error};
 use crate::driver::{SessionCore, trace};
 use crate::env::Env;
 use crate::job::{Ending, GuardedWork, Job, Stop, Verdict, Work};
@@ -112,16 +111,16 @@ impl Observer {
     async fn observe(&self, scope: &Scope, work: Arc<GuardedWork>) -> anyhow::Result<()> {
         if let Some(conclusion) = self.follow(&work).await {
             // Before the ending is stored, since a closing session waits only for that.
-            let has_ended_itself = matches!(self.job.verdict().await, Verdict::Natural);
-            let is_drained =
-                has_ended_itself.then(|| self.stop_leftovers_on_close(&work)).flatten();
+            if matches!(self.job.verdict().await, Verdict::Natural) {
+                self.stop_leftovers_on_close(&work);
+            }
             self.conclude(scope, conclusion, !work.is_future()).await?;
             if let Some(plugin_guard) = &self.plugin_guard {
                 plugin_guard.request_close();
             }
             tokio::select! {
                 biased;
-                () = work.drained() => is_drained.iter().for_each(|it| it.store(true, Relaxed)),
+                () = work.drained() => {}
                 () = self.scope.closed() => {}
             }
         } else if self.env().suspension.has_begun() && self.job.forget_recoveries() {
@@ -131,26 +130,23 @@ impl Observer {
         Ok(())
     }
 
-    /// What work has left outside the job's scope must not outlive it either. Set the flag once
-    /// there is nothing.
-    fn stop_leftovers_on_close(&self, work: &Arc<GuardedWork>) -> Option<Arc<AtomicBool>> {
-        if work.is_future() || self.job.is_detached() {
-            return None;
+    /// What work has left outside the job's scope must not outlive it either.
+    fn stop_leftovers_on_close(&self, work: &Arc<GuardedWork>) {
+        // A detached job may leave things behind, but not run on after it is reported as failed.
+        if work.is_future() || self.job.is_detached() && !work.wait_has_panicked() {
+            return;
         }
-        let (work, flag) = (work.clone(), Arc::new(AtomicBool::new(false)));
-        let (is_drained, job) = (flag.clone(), self.job.id().clone());
+        let (work, job) = (work.clone(), self.job.id().clone());
         let Deadlines { grace, stop, .. } = self.env().deadlines;
         let _ = self.scope.defer(async move |_| {
-            if !is_drained.load(Relaxed) || work.wait_has_panicked() {
-                let survivors = within(grace.saturating_add(stop), work.stop(grace)).await;
-                if survivors.as_ref().is_none_or(|left| !left.is_empty()) {
-                    let left = survivors.unwrap_or_default().join(", ");
+            if work.may_have_leftovers() {
+                let left = work.stop_within(grace, stop).await.join(", ");
+                if !left.is_empty() {
                     tracing::warn!(%job, "not all that the job has left could be stopped: {left}");
                 }
             }
             Ok(())
         });
-        Some(flag)
     }
 
     async fn close_scope(&self) {
