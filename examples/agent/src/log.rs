@@ -89,11 +89,12 @@ struct Lines;
 
 impl<S: Subscriber> Layer<S> for Lines {
     fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
-        let is_of_exporter = event.metadata().target().starts_with("opentelemetry");
+        let (level, target) = (*event.metadata().level(), event.metadata().target());
+        let export_failed = level <= Level::WARN && target.starts_with("opentelemetry");
         let mut message =
-            String::from(if is_of_exporter { "traces are not exported: " } else { "" });
+            String::from(if export_failed { "traces are not exported: " } else { "" });
         let _ = DefaultFields::new().format_fields(Writer::new(&mut message), event);
-        let request = Request::Write(*event.metadata().level(), message);
+        let request = Request::Write(level, message);
         if QUEUE.get().is_some_and(|queue| queue.try_send(request).is_err()) {
             DROPPED.fetch_add(1, Ordering::Relaxed);
         }
