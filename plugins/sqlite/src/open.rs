@@ -95,10 +95,11 @@ fn try_open(path: &Path, options: &SqliteOptions) -> Result<(Connection, Connect
             return Err(damaged(verdict.replace('\n', " ")));
         }
     }
-    configure(&writer, options)?;
     if format == 0 {
-        writer.execute_batch("PRAGMA auto_vacuum = INCREMENTAL")?;
+        // The file holds nothing yet, and the switch to WAL syncs it.
+        writer.execute_batch("PRAGMA synchronous = OFF; PRAGMA auto_vacuum = INCREMENTAL")?;
     }
+    configure(&writer, options)?;
     // A copy made by `VACUUM INTO` has lost this.
     writer.execute_batch("PRAGMA journal_mode = WAL")?;
     if format < FORMAT {
