@@ -75,17 +75,17 @@ fn typical(samples: &[Sample], row: usize) -> f64 {
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
-    let mut arguments = std::env::args().skip(1).filter(|argument| !argument.starts_with("--"));
-    let Some(earlier) = arguments.next() else {
-        println!("usage: cargo bench --bench agent -- /ABSOLUTE/PATH/OF/EARLIER/BINARY [ROUNDS]");
+    let arguments: Vec<_> = std::env::args().skip(1).filter(|it| !it.starts_with("--")).collect();
+    let [earlier, this, rounds @ ..] = &arguments[..] else {
+        println!("usage: cargo bench --bench agent -- /EARLIER/scopetree /THIS/scopetree [ROUNDS]");
         return Ok(());
     };
-    let rounds = arguments.next().map_or(Ok(ROUNDS), |rounds| rounds.parse())?.max(1);
-    let binaries = [Path::new(&earlier), Path::new(env!("CARGO_BIN_EXE_scopetree-under-test"))];
-    ensure!(
-        binaries[0].is_absolute() && binaries[0].is_file(),
-        "{earlier} is no absolute path of a file"
-    );
+    let rounds = rounds.first().map_or(Ok(ROUNDS), |rounds| rounds.parse())?.max(1);
+    let binaries = [earlier, this].map(Path::new);
+    for binary in binaries {
+        let is_usable = binary.is_absolute() && binary.is_file();
+        ensure!(is_usable, "{} is no absolute path of a file", binary.display());
+    }
     let mut samples = [Vec::new(), Vec::new()];
     for _ in 0..=rounds {
         for (binary, samples) in binaries.iter().zip(&mut samples) {

@@ -1,4 +1,4 @@
-//! Runs the simulation on every core: `cargo run --release --example simulate -- 0..100000`.
+//! Runs the simulation on every core: `cargo run --profile bench --example simulate -- 0..100000`.
 //!
 //! It goes on past a failure, and lists the seeds for each kind. A single seed prints its history.
 
