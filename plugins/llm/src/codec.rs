@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use reqwest::Url;
 use reqwest::header::HeaderMap;
 use rig_core::ProviderError;
-use rig_core::completion::{CompletionRequest, CompletionResponse, ReplayTarget};
+use rig_core::completion::{CompletionRequest, CompletionResponse, ReplayTarget, ToolDefinition};
 use rig_core::driver::{Exchange, Model, Opened, Opening, Transport};
 use rig_core::message::Origin;
 use rig_core::operation::Completion;
@@ -22,7 +22,7 @@ use rig_core::providers::openai::responses_api::wire::Responses;
 use rig_core::providers::openai::wire::Chat;
 use rig_core::streaming::{CompletionStream, Item, StreamEvent};
 use rig_core::wire::{Body, Encoded, Wire, WireFrame};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::catalogue;
 use crate::format::Format;
@@ -86,11 +86,36 @@ impl Codec {
         request: CompletionRequest,
     ) -> Result<(Request, Decoder), ProviderError> {
         match self {
-            Self::Messages(wire) => encode(wire.clone(), request),
-            Self::Chat(wire) => encode(wire.clone(), request),
-            Self::Responses(wire) => encode(wire.clone(), request),
+            Self::Messages(wire) => encode_around_schemas(wire.clone(), request, "/input_schema"),
+            Self::Chat(wire) => {
+                encode_around_schemas(wire.clone(), request, "/function/parameters")
+            }
+            // Here rig rewrites the schemas.
+            Self::Responses(wire) if wire.strict_tools => encode(wire.clone(), request),
+            Self::Responses(wire) => encode_around_schemas(wire.clone(), request, "/parameters"),
         }
     }
+}
+
+/// Keeps the tools' schemas from rig, and puts each at `place` in its encoded tool. They are much of
+/// a request, and rig would copy, sort and hash them only to pass them on.
+fn encode_around_schemas<W>(
+    wire: W,
+    mut request: CompletionRequest,
+    place: &str,
+) -> Result<(Request, Decoder), ProviderError>
+where
+    W: Wire<Op = Completion, Payload = Encoded, Frame = WireFrame>,
+{
+    let take = |tool: &mut ToolDefinition| std::mem::replace(&mut tool.parameters, json!({}));
+    let schemas: Vec<_> = request.tools.iter_mut().map(take).collect();
+    let (mut request, decoder) = encode(wire, request)?;
+    let tools = request.body.get_mut("tools").and_then(Value::as_array_mut);
+    for (tool, schema) in tools.into_iter().flatten().zip(schemas) {
+        let slot = tool.pointer_mut(place);
+        *slot.ok_or_else(|| ProviderError::request("a tool has no place for its schema"))? = schema;
+    }
+    Ok((request, decoder))
 }
 
 fn encode<W>(wire: W, request: CompletionRequest) -> Result<(Request, Decoder), ProviderError>

@@ -42,7 +42,7 @@ impl<'a> Events<'a> {
         let sending = (endpoint.client.post(endpoint.url.clone()))
             .header(ACCEPT, "text/event-stream")
             .headers(request.headers)
-            .body(request.body.to_string())
+            .json(&request.body)
             .send();
         drop(request.body);
         let response = unless_stalled(settings, sending).await?;
