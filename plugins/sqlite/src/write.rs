@@ -1,10 +1,11 @@
 //! The statements behind each kind of [`Write`]. Running one twice changes nothing more.
 //!
-//! The frequent ones say `OR IGNORE` or `OR FAIL`. Otherwise SQLite copies each page that they touch
-//! in order to undo just that statement, where the writer undoes the whole transaction anyway.
+//! The frequent ones write one row that they name outright, with no `INSERT … SELECT` or upsert.
+//! Otherwise SQLite copies each page that they touch in order to undo just that statement, where the
+//! writer undoes the whole transaction anyway.
 
 use anyhow::bail;
-use rusqlite::{Connection, Params, params};
+use rusqlite::{Connection, OptionalExtension, Params, params};
 use scopetree_host::store::{Claim, JobRecord, Write};
 use scopetree_host::{HostId, Message, SessionId};
 use serde_json::to_string as json;
@@ -75,14 +76,20 @@ fn append(
     number: u64,
     message: &Message,
 ) -> anyhow::Result<usize> {
-    let add = "INSERT OR FAIL INTO messages (previous, record)
-        SELECT last_message, ?3 FROM sessions LEFT JOIN conversations ON session = id
-        WHERE id = ?1 AND ?2 >= coalesce(length, 0)";
-    if run(db, add, (session.as_str(), int(number), json(message)?))? == 0 {
+    let find = "SELECT coalesce(length, 0), last_message
+        FROM sessions LEFT JOIN conversations ON session = id WHERE id = ?1";
+    let found = db.prepare_cached(find)?.query_row([session.as_str()], |row| row.try_into());
+    let found: Option<(i64, Option<i64>)> = found.optional()?;
+    let Some((_, previous)) = found.filter(|(length, _)| int(number) >= *length) else {
         return Ok(0);
-    }
-    let link = "INSERT OR FAIL INTO conversations VALUES (?1, 1, ?2)
-        ON CONFLICT DO UPDATE SET length = length + 1, last_message = ?2";
+    };
+    run(db, "INSERT INTO messages (previous, record) VALUES (?1, ?2)", (previous, json(message)?))?;
+    let link = match previous {
+        None => "INSERT INTO conversations VALUES (?1, 1, ?2)",
+        Some(_) => {
+            "UPDATE conversations SET length = length + 1, last_message = ?2 WHERE session = ?1"
+        }
+    };
     run(db, link, (session.as_str(), db.last_insert_rowid()))
 }
 
@@ -104,12 +111,14 @@ fn put_job(db: &Connection, job: &JobRecord) -> anyhow::Result<usize> {
     let replace = "UPDATE OR FAIL jobs
         SET phase = ?3, keeps_session = ?4, ended_ms = ?5, file_bytes = ?6, record = ?7
         WHERE id = ?1 AND phase = 'running'";
+    // Without its session, the row has a null, and is ignored too.
     let add = "INSERT OR IGNORE INTO jobs
         (id, session, phase, keeps_session, ended_ms, file_bytes, record)
-        SELECT ?1, id, ?3, ?4, ?5, ?6, ?7 FROM sessions WHERE id = ?2";
-    match run(db, replace, values)? {
-        0 => run(db, add, values),
-        replaced => Ok(replaced),
+        VALUES (?1, (SELECT id FROM sessions WHERE id = ?2), ?3, ?4, ?5, ?6, ?7)";
+    let [likelier, other] = if phase == "running" { [add, replace] } else { [replace, add] };
+    match run(db, likelier, values)? {
+        0 => run(db, other, values),
+        changed => Ok(changed),
     }
 }
 

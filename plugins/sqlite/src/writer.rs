@@ -5,7 +5,8 @@
 //! no thread, and a paused clock stands still during a commit.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, mpsc};
+use std::time::Duration;
 
 use anyhow::{Context, anyhow, ensure};
 use parking_lot::Mutex;
@@ -19,6 +20,12 @@ use crate::open::FORMAT;
 /// Further callers wait for room.
 const QUEUED_CHANGES: usize = 4096;
 const CHANGES_IN_A_GROUP: usize = 1024;
+/// With fewer changes, most of a transaction's cost is in the pages that every one rewrites.
+const WORTHWHILE_GROUP: usize = 32;
+const LONGEST_GATHERING: Duration = Duration::from_millis(2);
+
+/// Sent along with a reply, and dropped when its caller runs again.
+type Receipt = mpsc::SyncSender<()>;
 
 pub(crate) struct Writer {
     connection: Mutex<Connection>,
@@ -37,13 +44,13 @@ struct Queue {
 trait Change: Send {
     /// Runs again if its transaction is rolled back for another change's sake.
     fn apply(&mut self, connection: &Connection) -> anyhow::Result<()>;
-    fn finish(self: Box<Self>, committed: anyhow::Result<()>);
+    fn finish(self: Box<Self>, committed: anyhow::Result<()>, receipt: Option<Receipt>);
 }
 
 struct Request<F, T> {
     change: F,
     value: Option<T>,
-    reply: oneshot::Sender<anyhow::Result<T>>,
+    reply: oneshot::Sender<(anyhow::Result<T>, Option<Receipt>)>,
     _room: OwnedSemaphorePermit,
 }
 
@@ -53,9 +60,9 @@ impl<F: FnMut(&Connection) -> anyhow::Result<T> + Send, T: Send> Change for Requ
         Ok(())
     }
 
-    fn finish(self: Box<Self>, committed: anyhow::Result<()>) {
+    fn finish(self: Box<Self>, committed: anyhow::Result<()>, receipt: Option<Receipt>) {
         let value = self.value.context("the change was not applied");
-        let _ = self.reply.send(committed.and(value));
+        let _ = self.reply.send((committed.and(value), receipt));
     }
 }
 
@@ -81,7 +88,7 @@ impl Writer {
             let shift = Shift { writer: self.clone(), finished: false };
             tokio::task::spawn_blocking(move || shift.serve());
         }
-        replied.await.context("the store's writer was stopped")?
+        replied.await.context("the store's writer was stopped")?.0
     }
 
     /// Syncs the log, and copies it into the database as far as readers allow. It blocks.
@@ -98,7 +105,13 @@ impl Writer {
         }
     }
 
-    fn commit_group(&self, connection: &Connection, mut group: Vec<Box<dyn Change>>) {
+    /// The last of the group's callers gets the `receipt`.
+    fn commit_group(
+        &self,
+        connection: &Connection,
+        mut group: Vec<Box<dyn Change>>,
+        mut receipt: Option<Receipt>,
+    ) {
         let applied = self
             .begin(connection)
             .map(|()| group.iter_mut().try_for_each(|change| change.apply(connection)));
@@ -108,7 +121,9 @@ impl Writer {
             Ok(Err(error)) if group.len() > 1 => {
                 self.note_damage(&error);
                 roll_back(connection);
-                return group.into_iter().for_each(|one| self.commit_group(connection, vec![one]));
+                return group
+                    .into_iter()
+                    .for_each(|one| self.commit_group(connection, vec![one], None));
             }
             Ok(Err(error)) | Err(error) => Err(error),
         };
@@ -116,8 +131,22 @@ impl Writer {
             self.note_damage(error);
             roll_back(connection);
         }
-        for change in group {
-            change.finish(committed.as_ref().copied().map_err(|error| anyhow!("{error:#}")));
+        let last = group.len() - 1;
+        for (place, change) in group.into_iter().enumerate() {
+            let committed = committed.as_ref().copied().map_err(|error| anyhow!("{error:#}"));
+            change.finish(committed, receipt.take_if(|_| place == last));
+        }
+    }
+
+    /// Commits, and lets several callers follow up before the next transaction begins. A writer
+    /// that ran ahead of them would commit a few changes at a time, and write twice as much.
+    fn commit_and_gather(&self, group: Vec<Box<dyn Change>>) {
+        let (receipt, has_run) = (group.len() > 1).then(|| mpsc::sync_channel(0)).unzip();
+        self.commit_group(&self.connection.lock(), group, receipt);
+        if let Some(has_run) =
+            has_run.filter(|_| self.queue.lock().changes.len() < WORTHWHILE_GROUP)
+        {
+            let _ = has_run.recv_timeout(LONGEST_GATHERING);
         }
     }
 
@@ -159,7 +188,7 @@ impl Shift {
                 queue.changes.drain(..count).collect()
             };
             if !group.is_empty() {
-                self.writer.commit_group(&self.writer.connection.lock(), group);
+                self.writer.commit_and_gather(group);
             }
         }
     }
