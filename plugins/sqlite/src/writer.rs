@@ -21,11 +21,17 @@ use crate::open::FORMAT;
 const QUEUED_CHANGES: usize = 4096;
 const CHANGES_IN_A_GROUP: usize = 1024;
 /// With fewer changes, most of a transaction's cost is in the pages that every one rewrites.
-const WORTHWHILE_GROUP: usize = 32;
+const WORTHWHILE_GROUP: usize = 48;
 const LONGEST_GATHERING: Duration = Duration::from_millis(2);
 
-/// Sent along with a reply, and dropped when its caller runs again.
-type Receipt = mpsc::SyncSender<()>;
+/// Dropping it ends the writer's wait for more changes.
+struct GoAhead(mpsc::SyncSender<()>);
+
+impl Drop for GoAhead {
+    fn drop(&mut self) {
+        let _ = self.0.try_send(());
+    }
+}
 
 pub(crate) struct Writer {
     connection: Mutex<Connection>,
@@ -39,18 +45,19 @@ pub(crate) struct Writer {
 struct Queue {
     changes: VecDeque<Box<dyn Change>>,
     is_served: bool,
+    once_worthwhile: Option<GoAhead>,
 }
 
 trait Change: Send {
     /// Runs again if its transaction is rolled back for another change's sake.
     fn apply(&mut self, connection: &Connection) -> anyhow::Result<()>;
-    fn finish(self: Box<Self>, committed: anyhow::Result<()>, receipt: Option<Receipt>);
+    fn finish(self: Box<Self>, committed: anyhow::Result<()>, go_ahead: Option<GoAhead>);
 }
 
 struct Request<F, T> {
     change: F,
     value: Option<T>,
-    reply: oneshot::Sender<(anyhow::Result<T>, Option<Receipt>)>,
+    reply: oneshot::Sender<(anyhow::Result<T>, Option<GoAhead>)>,
     _room: OwnedSemaphorePermit,
 }
 
@@ -60,9 +67,9 @@ impl<F: FnMut(&Connection) -> anyhow::Result<T> + Send, T: Send> Change for Requ
         Ok(())
     }
 
-    fn finish(self: Box<Self>, committed: anyhow::Result<()>, receipt: Option<Receipt>) {
+    fn finish(self: Box<Self>, committed: anyhow::Result<()>, go_ahead: Option<GoAhead>) {
         let value = self.value.context("the change was not applied");
-        let _ = self.reply.send((committed.and(value), receipt));
+        let _ = self.reply.send((committed.and(value), go_ahead));
     }
 }
 
@@ -82,6 +89,9 @@ impl Writer {
         let was_served = {
             let mut queue = self.queue.lock();
             queue.changes.push_back(Box::new(Request { change, value: None, reply, _room: room }));
+            if queue.changes.len() >= WORTHWHILE_GROUP {
+                queue.once_worthwhile = None;
+            }
             std::mem::replace(&mut queue.is_served, true)
         };
         if !was_served {
@@ -105,12 +115,12 @@ impl Writer {
         }
     }
 
-    /// The last of the group's callers gets the `receipt`.
+    /// The last of the group's callers gets `go_ahead`, and drops it when it runs again.
     fn commit_group(
         &self,
         connection: &Connection,
         mut group: Vec<Box<dyn Change>>,
-        mut receipt: Option<Receipt>,
+        mut go_ahead: Option<GoAhead>,
     ) {
         let applied = self
             .begin(connection)
@@ -134,19 +144,23 @@ impl Writer {
         let last = group.len() - 1;
         for (place, change) in group.into_iter().enumerate() {
             let committed = committed.as_ref().copied().map_err(|error| anyhow!("{error:#}"));
-            change.finish(committed, receipt.take_if(|_| place == last));
+            change.finish(committed, go_ahead.take_if(|_| place == last));
         }
     }
 
     /// Commits, and lets several callers follow up before the next transaction begins. A writer
-    /// that ran ahead of them would commit a few changes at a time, and write twice as much.
+    /// that ran ahead of them would commit a few changes at a time, and write far more.
     fn commit_and_gather(&self, group: Vec<Box<dyn Change>>) {
-        let (receipt, has_run) = (group.len() > 1).then(|| mpsc::sync_channel(0)).unzip();
-        self.commit_group(&self.connection.lock(), group, receipt);
-        if let Some(has_run) =
-            has_run.filter(|_| self.queue.lock().changes.len() < WORTHWHILE_GROUP)
-        {
-            let _ = has_run.recv_timeout(LONGEST_GATHERING);
+        if group.len() == 1 {
+            return self.commit_group(&self.connection.lock(), group, None);
+        }
+        let (sender, go_ahead) = mpsc::sync_channel(1);
+        self.commit_group(&self.connection.lock(), group, Some(GoAhead(sender.clone())));
+        let mut queue = self.queue.lock();
+        if queue.changes.len() < WORTHWHILE_GROUP {
+            queue.once_worthwhile = Some(GoAhead(sender));
+            drop(queue);
+            let _ = go_ahead.recv_timeout(LONGEST_GATHERING);
         }
     }
 
