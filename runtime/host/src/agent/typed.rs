@@ -34,10 +34,17 @@ pub(super) fn tool(format: &AnswerFormat) -> ToolSpec {
     ToolSpec::new(TOOL, DESCRIPTION, schema)
 }
 
-/// A tool's arguments are an object, so any other answer goes in their field `value`.
+/// A tool's arguments are an object, and some providers take only plain names for them. So any
+/// other answer goes in their field `value`.
 fn is_wrapped(format: &AnswerFormat) -> bool {
+    let is_plain = |name: &String| {
+        let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"_.-".contains(&byte);
+        (1..=64).contains(&name.len()) && name.bytes().all(is_allowed)
+    };
     let schema = format.schema();
-    schema.get("type").map_or(schema.get("properties").is_none(), |kind| kind != "object")
+    let properties = schema["properties"].as_object();
+    schema.get("type").map_or(properties.is_none(), |kind| kind != "object")
+        || properties.is_some_and(|properties| !properties.keys().all(is_plain))
 }
 
 fn answer_in<'a>(format: &AnswerFormat, call: &'a ToolUse) -> Result<&'a Value, String> {

@@ -79,6 +79,20 @@ async fn an_answer_that_is_no_object_is_wrapped() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn an_answer_with_a_field_that_no_argument_may_be_named_after_is_wrapped() {
+    #[derive(Debug, PartialEq, serde::Deserialize, schemars::JsonSchema)]
+    struct Person {
+        #[serde(rename = "first name")]
+        name: String,
+    }
+    let test = TestHost::start([]).await;
+    let reply = answer(json!({ "value": { "first name": "Ann" } }));
+    let session = test.agent(ScriptedModel::new().otherwise(move |_| reply.clone())).await;
+    assert_eq!(session.query_as("Who?").await, Ok(Person { name: "Ann".into() }));
+    test.close().await;
+}
+
+#[tokio::test(start_paused = true)]
 async fn an_answer_that_never_fits_is_an_error() {
     let test = TestHost::start([]).await;
     for (reply, why) in [
