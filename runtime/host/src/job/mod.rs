@@ -145,7 +145,8 @@ impl Job {
 
     /// Like [`status`](Self::status), but counts the live processes on a blocking thread.
     pub async fn status_async(&self) -> JobStatus {
-        let work = self.0.state.read(|state| state.work.clone()).filter(|work| !work.is_future());
+        let work = self.0.state.read(|state| state.work.clone());
+        let work = work.filter(|work| !work.is_future() && work.may_have_leftovers());
         let Some(work) = work else { return self.status_with(Progress::default()) };
         let progress = within(self.0.stop_deadline, self.0.blocking.run(move || work.progress()));
         self.status_with(progress.await.flatten().unwrap_or_default())

@@ -124,10 +124,6 @@ impl Work for Untidy {
         Vec::new()
     }
 
-    async fn write(&self, text: &str, _: bool) -> anyhow::Result<()> {
-        slept(if text.len() > 1 { 100 } else { 9999 }).await.map(drop)
-    }
-
     async fn drained(&self) {
         pass(if self.panics { 0 } else { 9999 }).await;
     }
@@ -167,7 +163,7 @@ async fn work_that_may_have_left_something_is_stopped_by_the_close() {
 #[tokio::test(start_paused = true)]
 async fn detached_work_is_stopped_only_if_its_wait_has_panicked() {
     for panics in [false, true] {
-        let builder = host_builder().state_dir("never-created");
+        let builder = testing::host_builder().state_dir("never-created");
         let (test, stops) = (TestHost::start_in(".", builder, []).await, Log::default());
         let work = Untidy { stops: stops.clone(), panics };
         let spec = JobSpec::new("job").runner("any").detached();
@@ -179,11 +175,27 @@ async fn detached_work_is_stopped_only_if_its_wait_has_panicked() {
 
 #[tokio::test(start_paused = true)]
 async fn a_write_that_hangs_is_an_error_and_a_long_one_gets_more_time() {
+    struct Slow;
+    #[async_trait]
+    impl Work for Slow {
+        async fn wait(&self) -> Ending {
+            pass(200).await;
+            Ending::completed("done")
+        }
+
+        async fn stop(&self, _: Duration) -> Vec<String> {
+            Vec::new()
+        }
+
+        async fn write(&self, _: &str, _: bool) -> anyhow::Result<()> {
+            slept(100).await.map(drop)
+        }
+    }
     let test = TestHost::start([]).await;
-    let work = Untidy { stops: Log::default(), panics: false };
-    let job = test.session().start_work(JobSpec::new("job"), async |_| Ok(work)).await.unwrap();
+    let job = test.session().start_work(JobSpec::new("job"), async |_| Ok(Slow)).await.unwrap();
     assert!(job.write("x", false).await.unwrap_err().to_string().contains("did not answer"));
     job.write(&"x".repeat(8192), false).await.unwrap();
+    job.ended().await;
     test.close().await;
 }
 

@@ -401,7 +401,7 @@ async fn the_reason_of_any_ending_passes_the_hook_too() {
             self.0.clone()
         }
 
-        async fn stop(&self, _: Duration) -> Vec<String> {
+        async fn stop(&self, _: std::time::Duration) -> Vec<String> {
             Vec::new()
         }
     }
