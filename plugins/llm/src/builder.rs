@@ -11,7 +11,8 @@ use crate::model::Settings;
 use crate::{Llm, Price};
 
 /// What the formats call the limit of a reply.
-const LIMIT_FIELDS: [&str; 3] = ["max_tokens", "max_completion_tokens", "max_output_tokens"];
+pub(crate) const LIMIT_FIELDS: [&str; 3] =
+    ["max_tokens", "max_completion_tokens", "max_output_tokens"];
 /// The fields that make a request what it is.
 const OWN_FIELDS: [&str; 5] = ["messages", "input", "system", "instructions", "stream"];
 
@@ -215,6 +216,9 @@ impl LlmBuilder {
         }
         if self.price.is_some_and(|price| !price.is_valid()) {
             return Err("a price must be a number that is not negative".to_owned());
+        }
+        if self.body.get("tools").is_some_and(|tools| !tools.is_array() && !tools.is_null()) {
+            return Err("the request field `tools` must be a list".to_owned());
         }
         match OWN_FIELDS.iter().find(|field| self.body.contains_key(**field)) {
             Some(field) => Err(format!("the request field `{field}` cannot be replaced")),

@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use reqwest::Url;
 use reqwest::header::HeaderMap;
 use rig_core::ProviderError;
-use rig_core::completion::{CompletionRequest, CompletionResponse, ReplayTarget, ToolDefinition};
+use rig_core::completion::{CompletionRequest, CompletionResponse, ReplayTarget};
 use rig_core::driver::{Exchange, Model, Opened, Opening, Transport};
 use rig_core::message::Origin;
 use rig_core::operation::Completion;
@@ -22,7 +22,6 @@ use rig_core::providers::openai::responses_api::wire::Responses;
 use rig_core::providers::openai::wire::Chat;
 use rig_core::streaming::{CompletionStream, Item, StreamEvent};
 use rig_core::wire::{Body, Encoded, Wire, WireFrame};
-use serde_json::{Value, json};
 
 use crate::catalogue;
 use crate::format::Format;
@@ -35,7 +34,8 @@ pub(crate) enum Codec {
 
 pub(crate) struct Request {
     pub(crate) headers: HeaderMap,
-    pub(crate) body: Value,
+    /// JSON.
+    pub(crate) body: Vec<u8>,
 }
 
 impl Codec {
@@ -81,41 +81,21 @@ impl Codec {
         self.target().accepts(self.target().model()).user_images
     }
 
+    /// Whether rig changes the tools' schemas, which it otherwise passes on as they are.
+    pub(crate) fn rewrites_schemas(&self) -> bool {
+        matches!(self, Self::Responses(wire) if wire.strict_tools)
+    }
+
     pub(crate) fn encode(
         &self,
         request: CompletionRequest,
     ) -> Result<(Request, Decoder), ProviderError> {
         match self {
-            Self::Messages(wire) => encode_around_schemas(wire.clone(), request, "/input_schema"),
-            Self::Chat(wire) => {
-                encode_around_schemas(wire.clone(), request, "/function/parameters")
-            }
-            // Here rig rewrites the schemas.
-            Self::Responses(wire) if wire.strict_tools => encode(wire.clone(), request),
-            Self::Responses(wire) => encode_around_schemas(wire.clone(), request, "/parameters"),
+            Self::Messages(wire) => encode(wire.clone(), request),
+            Self::Chat(wire) => encode(wire.clone(), request),
+            Self::Responses(wire) => encode(wire.clone(), request),
         }
     }
-}
-
-/// Keeps the tools' schemas from rig, and puts each at `place` in its encoded tool. They are much of
-/// a request, and rig would copy, sort and hash them only to pass them on.
-fn encode_around_schemas<W>(
-    wire: W,
-    mut request: CompletionRequest,
-    place: &str,
-) -> Result<(Request, Decoder), ProviderError>
-where
-    W: Wire<Op = Completion, Payload = Encoded, Frame = WireFrame>,
-{
-    let take = |tool: &mut ToolDefinition| std::mem::replace(&mut tool.parameters, json!({}));
-    let schemas: Vec<_> = request.tools.iter_mut().map(take).collect();
-    let (mut request, decoder) = encode(wire, request)?;
-    let tools = request.body.get_mut("tools").and_then(Value::as_array_mut);
-    for (tool, schema) in tools.into_iter().flatten().zip(schemas) {
-        let slot = tool.pointer_mut(place);
-        *slot.ok_or_else(|| ProviderError::request("a tool has no place for its schema"))? = schema;
-    }
-    Ok((request, decoder))
 }
 
 fn encode<W>(wire: W, request: CompletionRequest) -> Result<(Request, Decoder), ProviderError>
@@ -129,7 +109,7 @@ where
     let Some((head, Body::Bytes(body))) = encoded else {
         return Err(ProviderError::request("no JSON request was made"));
     };
-    let request = Request { headers: head.headers, body: serde_json::from_slice(&body)? };
+    let request = Request { headers: head.headers, body };
     Ok((request, Decoder { events, stream, has_ended: false }))
 }
 

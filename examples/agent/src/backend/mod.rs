@@ -187,9 +187,9 @@ impl Choice {
     }
 
     /// Has a model read its catalogue, which its first call would otherwise wait for.
-    pub(crate) async fn warm_up(&self, scope: &Scope) {
+    pub(crate) fn warm_up(&self, scope: &Scope) {
         if let Self::Model(_, llm) = self.clone() {
-            let _ = scope.fork("catalogue", async move |_| Ok(llm.price())).join().await;
+            scope.fork("catalogue", async move |_| Ok(llm.price()));
         }
     }
 

@@ -5,7 +5,7 @@ use std::num::NonZeroU32;
 
 use scopetree_llm::{BuildError, Llm, LlmBuilder, Price};
 use serde::Deserialize;
-use serde_json::{Map, Value};
+use serde_json::Value;
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(transparent)]
@@ -30,8 +30,13 @@ struct ModelSettings {
     #[serde(default)]
     headers: BTreeMap<String, String>,
     #[serde(default)]
-    body: Map<String, Value>,
+    body: BTreeMap<String, Field>,
 }
+
+/// A TOML value that JSON has too.
+#[derive(Deserialize)]
+#[serde(try_from = "toml::Value")]
+struct Field(Value);
 
 /// In US dollars per million tokens.
 #[derive(Deserialize)]
@@ -74,7 +79,7 @@ impl ModelSettings {
             llm = llm.price(price);
         }
         let llm = headers.iter().fold(llm, |llm, (name, value)| llm.header(name, value));
-        body.iter().fold(llm, |llm, (name, value)| llm.body_field(name, value.clone()))
+        body.iter().fold(llm, |llm, (name, Field(value))| llm.body_field(name, value.clone()))
     }
 }
 
@@ -83,6 +88,25 @@ impl TryFrom<ModelSettings> for Checked {
 
     fn try_from(settings: ModelSettings) -> Result<Self, BuildError> {
         settings.apply(Llm::builder("openai::any")).check().map(|()| Self(settings))
+    }
+}
+
+impl TryFrom<toml::Value> for Field {
+    type Error = String;
+
+    fn try_from(value: toml::Value) -> Result<Self, String> {
+        fn is_json(value: &toml::Value) -> bool {
+            match value {
+                toml::Value::Datetime(_) => false,
+                toml::Value::Float(number) => number.is_finite(),
+                toml::Value::Array(items) => items.iter().all(is_json),
+                toml::Value::Table(fields) => fields.values().all(is_json),
+                _ => true,
+            }
+        }
+        let json = serde_json::to_value(&value).ok().filter(|_| is_json(&value));
+        json.map(Self)
+            .ok_or_else(|| "JSON has no dates, `inf` or `nan`; put it in quotes".to_owned())
     }
 }
 
@@ -101,5 +125,24 @@ impl TryFrom<String> for Name {
 impl std::fmt::Debug for ModelSettings {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("ModelSettings").field("context", &self.context).finish_non_exhaustive()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_body_that_no_server_could_take_is_refused() {
+        for (body, why) in [
+            ("since = 2026-01-01", "no dates"),
+            ("a = { b = [nan] }", "no dates"),
+            ("tools = 'x'", "must be a list"),
+        ] {
+            let error = toml::from_str::<Checked>(&format!("body = {{ {body} }}")).unwrap_err();
+            assert!(error.message().contains(why), "{error}");
+        }
+        let Checked(settings) = toml::from_str("body = { a = { b = [1, 'c'] } }").unwrap();
+        assert_eq!(settings.body["a"].0, serde_json::json!({ "b": [1, "c"] }));
     }
 }

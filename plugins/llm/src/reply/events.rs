@@ -42,9 +42,8 @@ impl<'a> Events<'a> {
         let sending = (endpoint.client.post(endpoint.url.clone()))
             .header(ACCEPT, "text/event-stream")
             .headers(request.headers)
-            .json(&request.body)
+            .body(request.body)
             .send();
-        drop(request.body);
         let response = unless_stalled(settings, sending).await?;
         let mut response = response.map_err(|error| Failure::unanswered(settings, &error))?;
         if response.status() != StatusCode::OK {

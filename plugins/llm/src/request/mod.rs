@@ -49,11 +49,14 @@ pub(crate) async fn prepare(
     omit: Omit,
 ) -> anyhow::Result<Prepared> {
     let format = settings.endpoint.format;
-    let tools = tools::offer(format, asked).await;
+    let mut tools = tools::offer(format, asked).await;
     let images = if omit.images { Images::default() } else { Images::load(asked).await };
     let Conversation { messages, has_reasoning, context } =
         Conversation::new(settings, asked, &tools, &images, omit);
 
+    // They are added afterwards, since rig would copy, sort and hash them only to pass them on.
+    let unchanged = tools.iter_mut().filter(|_| !settings.codec.rewrites_schemas());
+    let schemas = unchanged.map(|tool| std::mem::take(&mut tool.parameters)).collect();
     let mut request = CompletionRequest::from(messages)
         .tools(tools)
         .max_tokens(settings.reply_limit().map(u64::from));
@@ -63,9 +66,10 @@ pub(crate) async fn prepare(
         // The provider keeps nothing, so it sends its reasoning along, encrypted.
         request = request.additional_params(json!({ "store": false }));
     }
-    let (mut request, decoder) = (settings.codec.encode(request))
-        .with_context(|| format!("cannot make a request for {}", settings.model))?;
-    body::finish(format, &mut request.body, &settings.body);
+    let failed = || format!("cannot make a request for {}", settings.model);
+    let (mut request, decoder) = settings.codec.encode(request).with_context(failed)?;
+    request.body =
+        body::finish(format, &request.body, schemas, &settings.body).with_context(failed)?;
     request.headers.extend(settings.endpoint.headers.clone());
     let sent = Sent { has_reasoning, has_images: !images.is_empty() };
     Ok(Prepared { request, decoder, sent, context })

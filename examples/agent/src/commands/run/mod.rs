@@ -133,6 +133,7 @@ async fn start(args: RunArgs, context: &Context, output: &Output) -> Result<Star
     let mut loaded =
         Setup { allow, resume: resume.clone(), ..Setup::default() }.load(context).await?;
     let choice = args.backend.choose(&loaded.config).await?;
+    choice.warm_up(&context.scope);
     loaded.agents = args.backend.agents(&loaded.config.settings)?;
     let mut hold = args.limits.for_query(&loaded.config.settings)?.close_session();
     if let Some(path) = &args.schema {
@@ -146,8 +147,7 @@ async fn start(args: RunArgs, context: &Context, output: &Output) -> Result<Star
     let attachments = Attachments::read(&args.attach).await?;
     let prompt = prompt::read(given, fallback).await? + &attachments.text;
 
-    let ((), app) = tokio::join!(choice.warm_up(&context.scope), App::start(context, loaded));
-    let app = app?;
+    let app = App::start(context, loaded).await?;
     let approver = Approver::new(app.plugins.clone(), output.floor());
     let options = SessionOptions::new()
         .backend(choice.into_backend(&app))
