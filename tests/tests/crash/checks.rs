@@ -13,7 +13,7 @@ pub(crate) fn name(job: &JobRecord) -> &str {
     job.status
         .label
         .strip_prefix("echo ")
-        .and_then(|rest| rest.split(' ').next())
+        .and_then(|rest| rest.split(',').next())
         .unwrap_or("subagent")
 }
 
@@ -25,8 +25,9 @@ pub(crate) async fn check(
 ) -> Result<()> {
     let jobs = store.jobs(&JobQuery::default()).await?;
     let ledger = std::fs::read_to_string(sandbox.cwd().join(LEDGER)).unwrap_or_default();
-    for began in ledger.lines() {
-        ensure!(ledger.lines().filter(|line| *line == began).count() == 1, "{began} ran twice");
+    let entries = || ledger.trim().split_terminator(',').map(str::trim);
+    for began in entries() {
+        ensure!(entries().filter(|entry| *entry == began).count() == 1, "{began} ran twice");
         ensure!(jobs.iter().any(|job| name(job) == began), "{began} ran without a record");
     }
     for old in before {
@@ -36,7 +37,7 @@ pub(crate) async fn check(
         ensure!(is_kept || !old.status.state.has_ended(), "{old:?} became {now:?}");
     }
     for job in &jobs {
-        let began = ledger.lines().any(|line| line == name(job));
+        let began = entries().any(|entry| entry == name(job));
         let was_cut_off = before.iter().any(|old| {
             old.status.job == job.status.job
                 && matches!(old.status.state, JobState::Running | JobState::Lost)

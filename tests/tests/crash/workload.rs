@@ -20,8 +20,10 @@ pub(crate) const SUBAGENT_ANSWER: &str = "delegated";
 pub(crate) const WAKE_PROMPT: &str = "the alarm rings";
 
 /// A command that notes its start in the ledger, prints its name, and then does `rest`.
+///
+/// The comma ends the entry, since a bash that is stopped may write the word without its newline.
 fn shell(name: &str, rest: &str, mut options: Value) -> Value {
-    options["command"] = format!("echo {name} >>{LEDGER}; echo {name}; {rest}").into();
+    options["command"] = format!("echo {name}, >>{LEDGER}; echo {name}; {rest}").into();
     options
 }
 
