@@ -409,10 +409,16 @@ async fn the_reason_of_any_ending_passes_the_hook_too() {
         Ok(plugin.map_notice(async |_, _, text: String| Ok(text.replace("sesame", "[key]")))?)
     });
     let test = TestHost::start([redactor]).await;
-    for ending in [Ending::failed(""), Ending::lost(""), Ending::stopped(), Ending::timed_out()] {
+    let endings = [Ending::failed(""), Ending::lost(""), Ending::stopped(), Ending::timed_out()];
+    // `None` is a future that fails, whose error is in its text as well.
+    for ending in endings.map(Some).into_iter().chain([None]) {
         let session = test.agent(echoing(ScriptedModel::new())).await;
-        let work = Ends(ending.reason("bad key sesame"));
-        session.start_work(JobSpec::new("login"), async |_| Ok(work)).await.unwrap();
+        let spec = JobSpec::new("login");
+        let fail = async |_| Err::<String, _>(anyhow::anyhow!("bad key sesame"));
+        match ending.map(|ending| Ends(ending.reason("bad key sesame"))) {
+            Some(work) => session.start_work(spec, async |_| Ok(work)).await.unwrap(),
+            None => session.start_job(spec, fail).await.unwrap(),
+        };
         ask(&session).await;
         let stored = format!("{:?}", session.messages().await.unwrap());
         assert!(stored.contains("bad key [key]") && !stored.contains("sesame"), "{stored}");
