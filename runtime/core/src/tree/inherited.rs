@@ -1,9 +1,12 @@
 //! What code inherits from where it was started: its span, its values and its deadline.
 
+use std::any::Any;
 use std::cell::RefCell;
+use std::mem::take;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Weak};
 
+use smallvec::SmallVec;
 use tokio::time::Instant;
 use tracing::Span;
 
@@ -12,6 +15,9 @@ use super::{Finalizer, Kind, Moment, Node, Observer, Origin, flag, role};
 use crate::Cause;
 
 type Report = dyn Fn(&Cause) + Send + Sync;
+
+/// What a node provides: one value of each type, and seldom more than one in all.
+pub(super) type Values = SmallVec<[Arc<dyn Any + Send + Sync>; 1]>;
 
 struct FailureWatcher(Box<Report>);
 
@@ -58,14 +64,18 @@ impl Node {
         }
         self.set(&mut state, flag::USED | flag::PROVIDES, 0);
         let values = &mut state.extra_mut().values;
-        let replaced = values.take().unwrap_or_default();
-        *values = Some(replaced.with(value));
+        let _replaced = values.iter().position(|old| old.is::<T>()).map(|old| values.remove(old));
+        values.push(value);
         drop(state);
     }
 
     pub(crate) fn get<T: Send + Sync + 'static>(&self) -> Option<Arc<T>> {
-        let mut providers = self.lineage().filter(|node| node.has(flag::PROVIDES));
-        providers.find_map(|node| node.lock().extra()?.values.as_ref()?.get())
+        self.lineage().find_map(Self::own_value)
+    }
+
+    fn own_value<T: Send + Sync + 'static>(&self) -> Option<Arc<T>> {
+        let state = self.has(flag::PROVIDES).then(|| self.lock())?;
+        state.extra()?.values.iter().find(|value| value.is::<T>())?.clone().downcast().ok()
     }
 
     pub(crate) fn watch_failures(self: &Arc<Self>, report: Box<Report>) {
@@ -79,15 +89,15 @@ impl Node {
         }
         let passes_on = |node: &&Node| node.kind == Kind::Plain && !node.has_role(role::LOG_ONLY);
         let mut owners = self.lineage().skip(1).take_while(passes_on);
-        let own = |node: &Node| node.lock().extra()?.values.as_ref()?.get::<FailureWatcher>();
-        if let Some(watcher) = owners.find_map(own) {
+        if let Some(watcher) = owners.find_map(Self::own_value::<FailureWatcher>) {
             self.dispose(catch_unwind(AssertUnwindSafe(|| (watcher.0)(faults))));
         }
     }
 
     /// The values go last, so that every finalizer can read them.
     pub(super) fn release_values(&self, state: &mut State) -> Option<Finalizer> {
-        let values = self.has(flag::PROVIDES).then(|| state.extra_mut().values.take()).flatten()?;
+        let values = self.has(flag::PROVIDES).then(|| take(&mut state.extra_mut().values));
+        let values = values.filter(|values| !values.is_empty())?;
         Some(Finalizer::new(self.location, async move |_| {
             drop(values);
             Ok(())

@@ -11,10 +11,11 @@ use tracing::Span;
 use super::Node;
 use super::entries::{Entries, Entry};
 use super::failures::{Failures, Ticket};
+use super::inherited::Values;
 use super::moment::Moment;
 use super::rt::Runtime;
 use super::waiters::{Effects, Waiters};
-use crate::{Cause, Services};
+use crate::Cause;
 
 #[derive(Default)]
 pub(super) struct State {
@@ -49,7 +50,7 @@ pub(super) struct Extra {
     pub(super) ticket: Option<Ticket>,
     pub(super) failures: Failures,
     pub(super) waiters: Waiters,
-    pub(super) values: Option<Services>,
+    pub(super) values: Values,
     /// The finalizer that the closer is waiting on, and since when.
     pub(super) finalizing: Option<(&'static Location<'static>, Instant)>,
 }
@@ -103,7 +104,7 @@ impl State {
 
     #[inline]
     pub(super) fn owns_nothing(&self) -> bool {
-        self.entries_so_far().is_empty() && self.extra().is_none_or(|extra| extra.values.is_none())
+        self.entries_so_far().is_empty() && self.extra().is_none_or(|extra| extra.values.is_empty())
     }
 
     /// Oldest first.
