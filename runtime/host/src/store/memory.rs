@@ -1,8 +1,10 @@
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::Path;
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use indexmap::IndexMap;
+use indexmap::map::Entry;
 use parking_lot::Mutex;
 
 use super::{
@@ -27,10 +29,8 @@ impl MemoryStore {
 struct Tables {
     hosts: HashSet<HostId>,
     sessions: HashMap<SessionId, StoredSession>,
-    /// Keyed by the order of arrival.
-    jobs: BTreeMap<u64, JobRecord>,
-    job_keys: HashMap<JobId, u64>,
-    next_key: u64,
+    /// In the order of arrival.
+    jobs: IndexMap<JobId, Box<JobRecord>>,
     wakes: BTreeMap<WakeId, Wake>,
     values: BTreeMap<ValueKey, ValueRecord>,
 }
@@ -39,15 +39,15 @@ struct Tables {
 struct StoredSession {
     record: SessionRecord,
     messages: Vec<Message>,
-    job_keys: BTreeSet<u64>,
+    jobs: Vec<JobId>,
 }
 
 impl Tables {
     fn apply(&mut self, write: Write) -> Option<()> {
         match write {
             Write::CreateSession(record) => {
-                let (id, messages, job_keys) = (record.id.clone(), Vec::new(), BTreeSet::new());
-                self.sessions.entry(id).or_insert(StoredSession { record, messages, job_keys });
+                let (id, messages, jobs) = (record.id.clone(), Vec::new(), Vec::new());
+                self.sessions.entry(id).or_insert(StoredSession { record, messages, jobs });
             }
             Write::ReleaseSession { session, host, now_ms } => {
                 let record = &mut self.sessions.get_mut(&session)?.record;
@@ -64,18 +64,20 @@ impl Tables {
                     session.record.messages += 1;
                 }
             }
-            Write::PutJob(job) => {
-                let session = self.sessions.get_mut(&job.session)?;
-                self.next_key += 1;
-                let key = *self.job_keys.entry(job.status.job.clone()).or_insert(self.next_key);
-                session.job_keys.insert(key);
-                if !self.jobs.get(&key).is_some_and(|stored| stored.status.state.has_ended()) {
-                    self.jobs.insert(key, *job);
+            Write::PutJob(job) => match self.jobs.entry(job.status.job.clone()) {
+                Entry::Occupied(stored) if stored.get().status.state.has_ended() => {}
+                Entry::Occupied(mut stored) => drop(stored.insert(job)),
+                Entry::Vacant(place) => {
+                    self.sessions.get_mut(&job.session)?.jobs.push(place.key().clone());
+                    place.insert(job);
                 }
+            },
+            Write::RemoveJob(id) => {
+                let job = self.jobs.shift_remove(&id)?;
+                self.sessions.get_mut(&job.session)?.jobs.retain(|other| *other != id);
             }
-            Write::RemoveJob(id) => self.remove_job(&id)?,
             Write::Acknowledge(id) => {
-                let job = self.jobs.get_mut(self.job_keys.get(&id)?)?;
+                let job = self.jobs.get_mut(&id)?;
                 job.acknowledged = job.status.state.has_ended();
             }
             Write::PutWake(wake) => drop(self.wakes.insert(wake.id.clone(), wake)),
@@ -87,13 +89,6 @@ impl Tables {
             }
             Write::RemoveValue(key) => drop(self.values.remove(&key)),
         }
-        Some(())
-    }
-
-    fn remove_job(&mut self, id: &JobId) -> Option<()> {
-        let key = self.job_keys.remove(id)?;
-        let job = self.jobs.remove(&key)?;
-        self.sessions.get_mut(&job.session)?.job_keys.remove(&key);
         Some(())
     }
 
@@ -154,22 +149,23 @@ impl Tables {
         }
         let cutoff_ms = now_ms.saturating_sub(millis(retention.age));
         let sessions = self.expired_sessions(retention, now_ms);
-        let (mut heard, mut dropped, mut with_files) = (0, Vec::new(), Vec::new());
+        let (mut heard, mut dropped, mut with_files) = (0, HashSet::new(), Vec::new());
         for job in self.jobs.values().rev() {
             heard += usize::from(job.acknowledged && !sessions.contains(&job.session));
             let ended_ms = job.started_ms.saturating_add(job.status.duration_ms);
             let expired = job.acknowledged && (heard > retention.jobs || ended_ms < cutoff_ms);
             if expired || sessions.contains(&job.session) {
-                dropped.push(job.status.job.clone());
+                dropped.insert(job.status.job.clone());
                 // A job that never ended was never measured.
                 let has_files = job.file_bytes > 0 || !job.status.state.has_ended();
                 with_files.extend(has_files.then(|| job.status.job.clone()));
             }
         }
-        for id in &dropped {
-            self.remove_job(id);
-        }
-        self.sessions.retain(|id, _| !sessions.contains(id));
+        self.jobs.retain(|id, _| !dropped.contains(id));
+        self.sessions.retain(|id, session| {
+            session.jobs.retain(|job| !dropped.contains(job));
+            !sessions.contains(id)
+        });
         self.values.retain(|key, _| key.session.as_ref().is_none_or(|id| !sessions.contains(id)));
 
         let mut keepers: Vec<_> =
@@ -200,9 +196,11 @@ impl Store for MemoryStore {
     }
 
     async fn commit(&self, writes: &[Write]) -> anyhow::Result<()> {
+        // Copied first, since all sessions share the lock.
+        let writes = writes.to_vec();
         let mut tables = self.0.lock();
         for write in writes {
-            tables.apply(write.clone());
+            tables.apply(write);
         }
         Ok(())
     }
@@ -226,19 +224,18 @@ impl Store for MemoryStore {
 
     async fn sessions(&self, query: &SessionQuery) -> anyhow::Result<Vec<SessionRecord>> {
         let tables = self.0.lock();
-        let is_pending = |key| tables.jobs.get(key).is_some_and(|job| !job.acknowledged);
-        let matching =
-            tables.sessions.values().filter(|StoredSession { record, job_keys, .. }| {
-                let has_conversation = record.messages > 0 || !record.backend_state.is_null();
-                record.parent.is_none()
-                    && query.cwd.as_ref().is_none_or(|cwd| *cwd == record.cwd)
-                    && query.has_conversation.is_none_or(|wanted| wanted == has_conversation)
-                    && query
-                        .after
-                        .as_ref()
-                        .is_none_or(|(ms, id)| (record.used_ms, &record.id) < (*ms, id))
-                    && (!query.with_pending_jobs || job_keys.iter().any(is_pending))
-            });
+        let is_pending = |id: &JobId| tables.jobs.get(id).is_some_and(|job| !job.acknowledged);
+        let matching = tables.sessions.values().filter(|StoredSession { record, jobs, .. }| {
+            let has_conversation = record.messages > 0 || !record.backend_state.is_null();
+            record.parent.is_none()
+                && query.cwd.as_ref().is_none_or(|cwd| *cwd == record.cwd)
+                && query.has_conversation.is_none_or(|wanted| wanted == has_conversation)
+                && query
+                    .after
+                    .as_ref()
+                    .is_none_or(|(ms, id)| (record.used_ms, &record.id) < (*ms, id))
+                && (!query.with_pending_jobs || jobs.iter().any(is_pending))
+        });
         let mut found: Vec<_> = matching.filter_map(|s| tables.session(&s.record.id)).collect();
         found.sort_by(|a, b| (b.used_ms, &b.id).cmp(&(a.used_ms, &a.id)));
         found.truncate(query.newest.unwrap_or(usize::MAX));
@@ -252,20 +249,20 @@ impl Store for MemoryStore {
     }
 
     async fn job(&self, id: &JobId) -> anyhow::Result<Option<JobRecord>> {
-        let tables = self.0.lock();
-        Ok(tables.job_keys.get(id).and_then(|key| tables.jobs.get(key)).cloned())
+        Ok(self.0.lock().jobs.get(id).map(|job| JobRecord::clone(job)))
     }
 
     async fn jobs(&self, query: &JobQuery) -> anyhow::Result<Vec<JobRecord>> {
         let tables = self.0.lock();
-        let candidates: Box<dyn DoubleEndedIterator<Item = &JobRecord>> = match &query.session {
+        let candidates: Box<dyn DoubleEndedIterator<Item = &Box<JobRecord>>> = match &query.session
+        {
             Some(id) => {
-                let keys = tables.sessions.get(id).into_iter().flat_map(|s| &s.job_keys);
-                Box::new(keys.filter_map(|key| tables.jobs.get(key)))
+                let ids = tables.sessions.get(id).into_iter().flat_map(|s| &s.jobs);
+                Box::new(ids.filter_map(|id| tables.jobs.get(id)))
             }
             None => Box::new(tables.jobs.values()),
         };
-        let matching = candidates.rev().filter(|job| match query.filter {
+        let matching = candidates.rev().map(Box::as_ref).filter(|job| match query.filter {
             JobFilter::All => true,
             JobFilter::Running => !job.status.state.has_ended(),
             JobFilter::Unread => job.is_unread(),
