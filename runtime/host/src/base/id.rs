@@ -9,12 +9,12 @@ use serde::{Deserialize, Serialize};
 
 use super::unix_ms;
 
-/// A new id: 30 bits of time, so that a store's index grows at one end, and then 40 bits that
-/// never repeat in this process. Those start at random, so that hosts do not collide, and move in
-/// large steps, so that a mistyped id names nothing.
+/// A new id: 30 bits of time, and then 40 bits that never repeat in this process. Those start at
+/// random, so that hosts do not collide. Their step is large enough that a mistyped id names
+/// nothing, and small enough that ids ascend for a while, and so share the pages of a store's index.
 pub(crate) fn random_id(prefix: &str) -> String {
     const ALPHABET: &[u8; 32] = b"0123456789abcdefghjkmnpqrstvwxyz";
-    const ODD_STEP: u64 = 0x9e_3779_b97f;
+    const ODD_STEP: u64 = 0x9e_3779;
     static NEXT: LazyLock<AtomicU64> = LazyLock::new(|| RandomState::new().hash_one(()).into());
 
     let digits = |bits: u64, count: u32| {
@@ -23,8 +23,10 @@ pub(crate) fn random_id(prefix: &str) -> String {
     let fresh = || (unix_ms(SystemTime::now()) / 4000, NEXT.fetch_add(ODD_STEP, Ordering::Relaxed));
     let seeded = SEEDED.get().inspect(|last| SEEDED.set(Some(last.wrapping_add(ODD_STEP))));
     let (time, unique) = seeded.map_or_else(fresh, |unique| (0, unique));
-    let (time, unique) = (digits(time, 6), digits(unique, 8));
-    prefix.chars().chain(['_']).chain(time).chain(unique).collect()
+    let mut id = String::with_capacity(prefix.len() + 15);
+    id.push_str(prefix);
+    id.extend(['_'].into_iter().chain(digits(time, 6)).chain(digits(unique, 8)));
+    id
 }
 
 thread_local! {
@@ -117,3 +119,24 @@ id!(
     /// Names a request for approval, also across restarts.
     ApprovalId, "approval"
 );
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use super::{SeededIds, random_id};
+
+    #[test]
+    fn ids_mostly_ascend_and_one_wrong_character_names_no_other() {
+        for seed in 0..4 {
+            let _seeded = SeededIds::start(fastrand::Rng::with_seed(seed).u64(..));
+            let ids: Vec<_> = (0..5000).map(|_| random_id("job")).collect();
+            assert!(ids.windows(2).filter(|pair| pair[0] >= pair[1]).count() <= 1);
+            for place in 0..ids[0].len() {
+                let rests: HashSet<_> =
+                    ids.iter().map(|id| (&id[..place], &id[place + 1..])).collect();
+                assert_eq!(rests.len(), ids.len(), "seed {seed}");
+            }
+        }
+    }
+}
