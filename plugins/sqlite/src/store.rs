@@ -106,7 +106,9 @@ impl Store for SqliteStore {
     }
 
     async fn commit(&self, writes: &[Write]) -> anyhow::Result<()> {
-        let writes = writes.to_vec();
+        // Freed here and not by the writer, which would contend for this thread's heap.
+        let copy: Arc<[Write]> = writes.into();
+        let writes = copy.clone();
         self.write(move |db| writes.iter().try_for_each(|one| write::apply(db, one))).await
     }
 

@@ -8,8 +8,8 @@ use anyhow::bail;
 use rusqlite::{Connection, OptionalExtension, Params, params};
 use scopetree_host::store::{Claim, JobRecord, Write};
 use scopetree_host::{HostId, Message, SessionId};
-use serde_json::to_string as json;
 
+use crate::json::print as json;
 use crate::liveness::Hosts;
 use crate::{int, read, values};
 

@@ -68,6 +68,7 @@ impl<F: FnMut(&Connection) -> anyhow::Result<T> + Send, T: Send> Change for Requ
     }
 
     fn finish(self: Box<Self>, committed: anyhow::Result<()>, go_ahead: Option<GoAhead>) {
+        drop(self.change);
         let value = self.value.context("the change was not applied");
         let _ = self.reply.send((committed.and(value), go_ahead));
     }
