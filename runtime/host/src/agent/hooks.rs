@@ -20,7 +20,7 @@ impl Turn<'_> {
             return chat(self.link, &*self.agent.model, request).await;
         };
         let model = match &call.model {
-            Some(name) => self.link.session().location().model(name).await?,
+            Some(name) => Box::pin(self.link.session().location().model(name)).await?,
             None => self.agent.model.clone(),
         };
         let request = request.clone().with_system(call.system).with_messages(call.messages);

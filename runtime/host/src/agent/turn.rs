@@ -1,6 +1,7 @@
 //! One turn: model calls and tool calls, until the model answers.
 
 use std::collections::HashSet;
+use std::sync::Arc;
 
 use futures::future::join_all;
 use scopetree::{Cause, Scope};
@@ -9,7 +10,7 @@ use serde_json::Value;
 use super::history::History;
 use super::size::{self, Gauge};
 use super::{Agent, ModelError, ModelErrorKind};
-use crate::{Error, Event, Link, Message, ModelReply, ModelRequest, Terminal, ToolSpec, ToolUse};
+use crate::{Error, Event, Link, Message, ModelReply, ModelRequest, Offer, Terminal, ToolUse};
 
 const CALLS_IN_A_REPLY: usize = 512;
 /// How many replies in a row may be cut in a call before the turn fails.
@@ -48,7 +49,7 @@ impl From<Error> for Stop {
 /// What goes before the messages in a request.
 struct Preamble {
     system: String,
-    tools: Vec<ToolSpec>,
+    offer: Arc<Offer>,
 }
 
 impl Turn<'_> {
@@ -122,9 +123,9 @@ impl Turn<'_> {
     async fn next_reply(&mut self) -> Result<ModelReply, Stop> {
         self.history.slide(self.link.session()).await?;
         let preamble = self.preamble().await;
-        let fixed = size::of_preamble(&preamble.system, &preamble.tools);
+        let fixed = size::of_preamble(&preamble.system, &preamble.offer.tools);
         if let Some(room) = self.gauge.room(fixed).filter(|room| self.history.bytes() > *room) {
-            match self.compact(fixed, |gauge| gauge.room(fixed).unwrap_or(room)).await {
+            match Box::pin(self.compact(fixed, |gauge| gauge.room(fixed).unwrap_or(room))).await {
                 // The request may fit all the same.
                 Err(Stop::Model(cause)) if !cause.is_interrupted() => {
                     self.warn(format!("could not compact: {}", cause.summary())).await;
@@ -141,7 +142,8 @@ impl Turn<'_> {
         let Some(overflow) = cause.find::<ModelError>().filter(is_overflow) else { return reply };
         let (refused, stated) = (self.history.bytes(), overflow.context_size());
         self.gauge.overflowed(fixed + refused, stated);
-        if !self.compact(fixed, |gauge| gauge.room_for_retry(fixed, refused, stated)).await? {
+        let room = |gauge: &Gauge| gauge.room_for_retry(fixed, refused, stated);
+        if !Box::pin(self.compact(fixed, room)).await? {
             return reply;
         }
         self.link.emit(Event::retry(self.link.session().id(), cause.summary())).await;
@@ -149,12 +151,14 @@ impl Turn<'_> {
     }
 
     async fn preamble(&self) -> Preamble {
-        let mut offer = self.link.session().offer().await;
-        offer.tools.extend(self.link.answer_format().as_ref().map(super::typed::tool));
+        let mut offer = self.link.session().shared_offer().await;
+        if let Some(format) = self.link.answer_format() {
+            Arc::make_mut(&mut offer).tools.push(super::typed::tool(&format));
+        }
         let system = self.link.session().system_prompt().or(self.agent.system.as_deref());
         let own = system.into_iter().chain([INSTRUCTIONS]);
         let paragraphs: Vec<_> = own.chain(offer.instructions.iter().map(String::as_str)).collect();
-        Preamble { system: paragraphs.join("\n\n"), tools: offer.tools }
+        Preamble { system: paragraphs.join("\n\n"), offer }
     }
 
     async fn ask(&mut self, preamble: &Preamble, fixed: usize) -> Result<ModelReply, Stop> {
@@ -170,7 +174,7 @@ impl Turn<'_> {
             .shown_through(self.link)
             .with_system(&preamble.system)
             .with_messages(self.history.view())
-            .with_tools(&preamble.tools);
+            .with_tools(&preamble.offer.tools);
         let mut reply = self.respond(&request, false).await?;
         if !request.has_streamed() {
             request.stream_text(&reply.text).await;

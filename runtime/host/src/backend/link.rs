@@ -46,7 +46,7 @@ impl Link {
 
     /// Waits until a prompt, a notice or a wake calls for a turn. Cancel safe.
     pub async fn wait_for_input(&self) {
-        self.session.state().until(State::wants_turn).await;
+        self.session.state().sleep_until(State::wants_turn).await;
     }
 
     /// Stores all waiting input as one user message, which acknowledges it, and returns that.

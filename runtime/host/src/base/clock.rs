@@ -1,11 +1,11 @@
 use std::pin::Pin;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use futures::FutureExt;
 use futures::future::BoxFuture;
 use pin_project_lite::pin_project;
-use tokio::time::Instant;
+use tokio::time::{Instant, Sleep};
 
 use super::millis;
 
@@ -49,14 +49,17 @@ pub(crate) fn deadline_in(delay: Duration) -> Option<Instant> {
 
 /// Sleeps until `deadline`, and then lets what has already happened show itself (rule 3). So poll
 /// it after the work that it limits.
-///
-/// A timer that fires late means that the host was suspended or starved. The news of work that
-/// ended meanwhile may still be on its way through other tasks, and gets some time to arrive.
 pub(crate) async fn expiry(deadline: Option<Instant>) {
-    const ROUNDING: Duration = Duration::from_millis(2);
-    const LONGEST_CATCH_UP: Duration = Duration::from_millis(500);
     let Some(deadline) = deadline else { return std::future::pending().await };
     tokio::time::sleep_until(deadline).await;
+    catch_up(deadline).await;
+}
+
+/// A timer that fires late means that the host was suspended or starved. The news of work that
+/// ended meanwhile may still be on its way through other tasks, and gets some time to arrive.
+async fn catch_up(deadline: Instant) {
+    const ROUNDING: Duration = Duration::from_millis(2);
+    const LONGEST_CATCH_UP: Duration = Duration::from_millis(500);
     let late = deadline.elapsed().saturating_sub(ROUNDING);
     if !late.is_zero() {
         // In slices, so that a second suspension cannot use all of it up.
@@ -69,7 +72,7 @@ pub(crate) async fn expiry(deadline: Option<Instant>) {
 
 /// The result of `work`, unless `limit` [expires](expiry) first.
 pub(crate) fn within<F: Future>(limit: Duration, work: F) -> Within<F> {
-    Within { work, limit, timer: None }
+    Within { work, limit, timer: None, catch_up: None }
 }
 
 pin_project! {
@@ -79,7 +82,9 @@ pin_project! {
         work: F,
         limit: Duration,
         // Made only if the work has to wait.
-        timer: Option<BoxFuture<'static, ()>>,
+        #[pin]
+        timer: Option<Sleep>,
+        catch_up: Option<BoxFuture<'static, ()>>,
     }
 }
 
@@ -87,11 +92,16 @@ impl<F: Future> Future for Within<F> {
     type Output = Option<F::Output>;
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        let this = self.project();
+        let mut this = self.project();
         if let Poll::Ready(done) = this.work.poll(context) {
             return Poll::Ready(Some(done));
         }
-        let timer = this.timer.get_or_insert_with(|| expiry(deadline_in(*this.limit)).boxed());
-        timer.poll_unpin(context).map(|()| None)
+        if this.timer.is_none() {
+            this.timer.set(deadline_in(*this.limit).map(tokio::time::sleep_until));
+        }
+        let Some(mut timer) = this.timer.as_pin_mut() else { return Poll::Pending };
+        ready!(timer.as_mut().poll(context));
+        let catch_up = this.catch_up.get_or_insert_with(|| catch_up(timer.deadline()).boxed());
+        catch_up.poll_unpin(context).map(|()| None)
     }
 }

@@ -23,7 +23,8 @@ pub struct Notice {
 impl Notice {
     /// The notice for a job that ended with `status`. It keeps 32 KiB of `text`.
     pub fn new(session: &SessionId, status: JobStatus, text: &str) -> Self {
-        let (id, text) = (format!("notice_{}", status.job), shorten(text, TEXT_BYTES).into_owned());
+        let (id, text) =
+            (["notice_", &status.job].concat(), shorten(text, TEXT_BYTES).into_owned());
         Self { session: session.clone(), id, status, text }
     }
 

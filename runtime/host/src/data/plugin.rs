@@ -1,5 +1,7 @@
 //! What a location says about its plugins.
 
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
 
 use super::ToolSpec;
@@ -58,6 +60,18 @@ pub struct Offer {
     pub tools: Vec<ToolSpec>,
     /// Their paragraphs for the system prompt, in the same order.
     pub instructions: Vec<String>,
+}
+
+impl Offer {
+    /// Keeps the tools whose names pass `test`. It is copied only if one does not.
+    pub(crate) fn with_only(self: Arc<Self>, test: impl Fn(&str) -> bool) -> Arc<Self> {
+        let kept: Vec<_> = self.tools.iter().filter(|tool| test(&tool.name)).collect();
+        if kept.len() == self.tools.len() {
+            return self;
+        }
+        let tools = kept.into_iter().cloned().collect();
+        Arc::new(Self { tools, instructions: self.instructions.clone() })
+    }
 }
 
 impl Rebuild {

@@ -4,12 +4,14 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
+use futures::FutureExt;
 use scopetree::Scope;
 use tokio::time::Instant;
 
 use super::{Receipt, SessionCore};
 use crate::base::Error;
-use crate::data::{JobUpdate, Message, PluginMessage, Wake};
+use crate::data::{JobUpdate, Message, Notice, PluginMessage, Wake};
+use crate::job::Job;
 use crate::state::{Input, State};
 use crate::store::Write;
 
@@ -36,7 +38,8 @@ impl SessionCore {
         receipt: Option<Receipt>,
     ) -> Result<Message, Error> {
         let core = self.clone();
-        let recorded = self.write_in_order(scope, async move {
+        let recorded = self.write_to_the_end(scope, async move {
+            let _front = core.lane.front().await;
             if let (Message::ToolResult { ended, .. }, Some(receipt)) = (&mut message, &receipt) {
                 *ended = receipt.unheard();
             }
@@ -54,24 +57,19 @@ impl SessionCore {
         scope: &Scope,
     ) -> Result<Option<Message>, Error> {
         let core = self.clone();
-        self.write_in_order(scope, async move { core.move_inbox().await }).await
+        self.write_to_the_end(scope, core.move_inbox()).await
     }
 
-    /// Runs `write` at the front of the session's lane. Past the store deadline the turn fails,
+    /// Runs `write`, which queues in the session's lane. Past the store deadline the turn fails,
     /// and the write goes on without it (rule 2).
-    fn write_in_order<T: Send + 'static>(
+    fn write_to_the_end<T: Send + 'static>(
         self: &Arc<Self>,
         scope: &Scope,
         write: impl Future<Output = Result<T, Error>> + Send + 'static,
     ) -> impl Future<Output = Result<T, Error>> {
-        let (core, lane, began) = (self.clone(), self.lane.clone(), Instant::now());
-        let write = Box::pin(write);
-        let write = async move {
-            let _front = lane.front().await;
-            write.await
-        };
+        let (core, write, began) = (self.clone(), write.boxed(), Instant::now());
         let waited = scope.uninterruptible(async move {
-            let written = core.env.wait_or_hand_off(core.env.store_wait(), write).await;
+            let written = core.env.wait_or_hand_off_boxed(core.env.store_wait(), write).await;
             Ok(written.unwrap_or_else(|| Err(core.write_is_overdue(began))))
         });
         async { waited.await? }
@@ -89,7 +87,8 @@ impl SessionCore {
         error
     }
 
-    async fn move_inbox(self: &Arc<Self>) -> Result<Option<Message>, Error> {
+    async fn move_inbox(self: Arc<Self>) -> Result<Option<Message>, Error> {
+        let _front = self.lane.front().await;
         let limit = self.env.limits.messages;
         if self.length() >= limit as u64 {
             let error = Error::limit("messages in a conversation", limit, "start a new session");
@@ -98,17 +97,18 @@ impl SessionCore {
         }
         let Some(input) = self.state.update(State::reserve_input) else { return Ok(None) };
         let _receipt =
-            Receipt::for_reserved(self, input.ended.clone()).with_updates(input.updates.clone());
+            Receipt::for_reserved(&self, input.ended.clone()).with_updates(input.updates.clone());
         let now_ms = self.env.clock.now_ms();
         let next: Vec<_> =
             input.wakes.iter().filter_map(|wake| wake.after_firing(now_ms)).collect();
-        let message = input.says_something().then(|| user_message(&input));
+        let notices: Vec<_> = input.ended.iter().map(Job::notice).collect();
+        let message = input.says_something().then(|| user_message(&input, &notices));
         if let Some(message) = &message {
             let fired = input.wakes.iter().map(|wake| Write::RemoveWake(wake.id.clone()));
             let writes = fired.chain(next.iter().cloned().map(Write::PutWake)).collect();
             self.append(message, &input.prompt_numbers(), writes).await?;
         }
-        self.state.update(|state| state.input_stored(&input, next));
+        self.state.update(|state| state.input_stored(&input, notices, next));
         Ok(message)
     }
 
@@ -128,15 +128,16 @@ impl SessionCore {
     }
 }
 
-fn user_message(input: &Input) -> Message {
-    let notices = input.ended.iter().map(|job| job.notice().render());
-    let news = input.updates.iter().map(JobUpdate::render).chain(notices);
+fn user_message(input: &Input, notices: &[Notice]) -> Message {
+    let news =
+        input.updates.iter().map(JobUpdate::render).chain(notices.iter().map(Notice::render));
     let news = news.chain(input.messages.iter().map(PluginMessage::render));
-    let wakes = input.wakes.iter().map(Wake::render);
-    let mut parts: Vec<_> = news.chain(wakes).collect();
-    let host_bytes = parts.join("\n\n").len();
-    parts.extend(input.prompts().map(str::to_owned));
+    let of_host = news.chain(input.wakes.iter().map(Wake::render));
+    let add =
+        |text: String, part: &str| if text.is_empty() { part.into() } else { text + "\n\n" + part };
+    let text = of_host.reduce(|text, part| add(text, &part)).unwrap_or_default();
+    let host_bytes = text.len();
     let images = input.images().cloned().collect();
     let ended = input.ended.iter().map(|job| job.id().clone()).collect();
-    Message::User { text: parts.join("\n\n"), ended, host_bytes, images }
+    Message::User { text: input.prompts().fold(text, add), ended, host_bytes, images }
 }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
-use tokio::sync::OwnedMutexGuard;
+use tokio::sync::{MutexGuard, OwnedMutexGuard};
 
 use crate::base::SessionId;
 
@@ -18,7 +18,12 @@ pub(crate) struct Lane(Arc<tokio::sync::Mutex<()>>);
 pub(crate) type Front = Arc<OwnedMutexGuard<()>>;
 
 impl Lane {
-    pub(crate) async fn front(&self) -> Front {
+    /// The next write starts when this is dropped.
+    pub(crate) async fn front(&self) -> MutexGuard<'_, ()> {
+        self.0.lock().await
+    }
+
+    pub(super) async fn shared_front(&self) -> Front {
         Arc::new(self.0.clone().lock_owned().await)
     }
 }

@@ -99,6 +99,14 @@ impl Env {
         limit: Duration,
         work: impl Future<Output = T> + Send + 'static,
     ) -> impl Future<Output = Option<T>> {
+        self.wait_or_hand_off_boxed(limit, work.boxed())
+    }
+
+    pub(crate) async fn wait_or_hand_off_boxed<T: Send + 'static>(
+        &self,
+        limit: Duration,
+        work: BoxFuture<'static, T>,
+    ) -> Option<T> {
         struct Unfinished<'a, T: Send + 'static>(&'a Scope, Option<BoxFuture<'static, T>>);
         impl<T: Send + 'static> Drop for Unfinished<'_, T> {
             fn drop(&mut self) {
@@ -107,19 +115,18 @@ impl Env {
                 }
             }
         }
-        let work = work.boxed();
-        async move {
-            let mut unfinished = Unfinished(&self.writers, None);
-            let done = within(limit, unfinished.1.insert(work)).await?;
-            unfinished.1 = None;
-            Some(done)
-        }
+        let mut unfinished = Unfinished(&self.writers, None);
+        let done = within(limit, unfinished.1.insert(work)).await?;
+        unfinished.1 = None;
+        Some(done)
     }
 
     /// Waits for a place at the front of `lane`, until the store deadline.
     pub(crate) async fn front_of(&self, lane: &Lane) -> Result<Front, Error> {
         let began = Instant::now();
-        within(self.store_wait(), lane.front()).await.ok_or_else(|| self.store_overdue(began))
+        within(self.store_wait(), lane.shared_front())
+            .await
+            .ok_or_else(|| self.store_overdue(began))
     }
 
     /// For new work, which can still be refused: gives up at the store deadline.

@@ -196,7 +196,7 @@ impl Job {
     /// The status is still `running` only if this host does not observe the job any more, as with
     /// a detached job whose session has closed.
     pub async fn ended(&self) -> JobStatus {
-        self.0.state.until(|state| !state.observed).await;
+        self.0.state.sleep_until(|state| !state.observed).await;
         self.status_async().await
     }
 

@@ -82,8 +82,8 @@ impl Job {
     }
 
     pub(crate) async fn verdict(&self) -> Verdict {
-        let decided = |verdict: &Verdict| !matches!(verdict, Verdict::Open);
-        self.0.state.find(|state| Some(state.verdict.clone()).filter(decided)).await
+        self.0.state.sleep_until(|state| !matches!(state.verdict, Verdict::Open)).await;
+        self.0.state.read(|state| state.verdict.clone())
     }
 
     /// Waits for a stop whose grace is shorter than `grace`.

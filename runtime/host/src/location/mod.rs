@@ -116,6 +116,10 @@ impl Location {
     /// It waits for a rebuild only if that restarts a guard, or a plugin that contributes to the
     /// snapshot.
     pub async fn offer(&self) -> Offer {
+        Arc::unwrap_or_clone(self.shared_offer().await)
+    }
+
+    pub(crate) async fn shared_offer(&self) -> Arc<Offer> {
         let demand =
             |plugins: &Registry| Demand::default().awaits(plugins.offering()).awaits_guards();
         self.gate().look(demand).await.offer()

@@ -149,6 +149,11 @@ impl Gate {
         self.state.read(|state| state.registry.clone())
     }
 
+    /// Whether there is a hook of one kind, even in the middle of a rebuild.
+    pub(crate) fn has<H>(&self, hooks: fn(&Registry) -> &Vec<H>) -> bool {
+        self.state.read(|state| !hooks(&state.registry).is_empty())
+    }
+
     /// The activations that are in force, and are not leaving.
     pub(super) fn active(&self) -> Vec<Activation> {
         let stays = |member: &&Member| {

@@ -25,7 +25,7 @@ pub(crate) struct Lease(Arc<Inner>);
 
 struct Inner {
     registry: Arc<Registry>,
-    held: Vec<(Arc<Owner>, TaskTrackerToken)>,
+    held: Vec<(TaskTrackerToken, Arc<Owner>)>,
     caller: Option<WeakLease>,
 }
 
@@ -36,7 +36,7 @@ impl WeakLease {
     /// Whether a rebuild waits for this lease or its callers', and so must not be waited for.
     pub(super) fn holds_up_rebuild(&self) -> bool {
         let Some(lease) = self.0.upgrade() else { return false };
-        let is_awaited = |(owner, _): &(Arc<Owner>, _)| {
+        let is_awaited = |(_, owner): &(_, Arc<Owner>)| {
             *owner.phase.lock() == Phase::Leaving && !owner.cut_off.is_cancelled()
         };
         lease.held.iter().any(is_awaited)
@@ -50,7 +50,7 @@ impl Lease {
         owners: Vec<Arc<Owner>>,
         caller: Option<WeakLease>,
     ) -> Self {
-        let held = owners.into_iter().map(|owner| (owner.clone(), owner.leases.token())).collect();
+        let held = owners.into_iter().map(|owner| (owner.leases.token(), owner)).collect();
         Self(Arc::new(Inner { registry, held, caller }))
     }
 
@@ -74,6 +74,9 @@ impl Lease {
 
     /// Trades this lease for one on just one of its plugins.
     pub(crate) fn narrow_to(self, owner: &Arc<Owner>) -> Self {
+        if matches!(&self.0.held[..], [(_, only)] if Arc::ptr_eq(only, owner)) {
+            return self;
+        }
         Self::new(self.0.registry.clone(), vec![owner.clone()], self.0.caller.clone())
     }
 
@@ -85,17 +88,21 @@ impl Lease {
     pub(crate) fn was_cut_off(&self) -> bool {
         let has_left =
             |owner: &Owner| *owner.phase.lock() == Phase::Leaving && owner.cut_off.is_cancelled();
-        self.0.held.iter().any(|(owner, _)| has_left(owner))
+        self.0.held.iter().any(|(_, owner)| has_left(owner))
     }
 
     /// Marks `code` as plugin code.
-    pub(super) async fn mark<T>(&self, code: impl Future<Output = T>) -> T {
-        INLINE.scope(self.clone(), code).await
+    pub(super) fn mark<T>(&self, code: impl Future<Output = T>) -> impl Future<Output = T> {
+        INLINE.scope(self.clone(), code)
     }
 
     /// Runs `owner`'s code, unless a rebuild gives up waiting for it.
-    pub(crate) async fn run<T>(&self, owner: &Owner, code: impl Future<Output = T>) -> Option<T> {
-        owner.cut_off.run_until_cancelled(self.mark(code)).await
+    pub(crate) fn run<T>(
+        &self,
+        owner: &Owner,
+        code: impl Future<Output = T>,
+    ) -> impl Future<Output = Option<T>> {
+        owner.cut_off.run_until_cancelled(self.mark(code))
     }
 
     pub(crate) async fn run_hook<In, Out>(
@@ -129,9 +136,19 @@ impl Gate {
         hooks: fn(&Registry) -> &Chain<C, T>,
         start: impl Fn() -> (C, T),
     ) -> Result<Option<T>, HookFailure> {
-        if hooks(&self.registry()).is_empty() {
+        if !self.has(hooks) {
             return Ok(None);
         }
+        Box::pin(self.run_chain(scope, caller, hooks, start)).await
+    }
+
+    async fn run_chain<C: Clone, T>(
+        &self,
+        scope: &Scope,
+        caller: Option<Lease>,
+        hooks: fn(&Registry) -> &Chain<C, T>,
+        start: impl Fn() -> (C, T),
+    ) -> Result<Option<T>, HookFailure> {
         let mut rounds = 0;
         'round: loop {
             rounds += 1;

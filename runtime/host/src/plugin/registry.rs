@@ -5,7 +5,7 @@
 
 use std::any::Any;
 use std::sync::atomic::AtomicBool;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use futures::future::BoxFuture;
@@ -138,11 +138,14 @@ pub(crate) struct Registry {
     withdrawn: Vec<ListedTool>,
     /// The tools that are left out, since an earlier plugin has their name.
     pub(super) shadowed: Vec<ListedTool>,
+    /// Before denials. Every model call reads it, and its schemas are dear to copy.
+    whole_offer: OnceLock<Arc<Offer>>,
 }
 
 impl Registry {
     /// Adds the registrations of the next plugin of a list.
     pub(super) fn extend(&mut self, next: &Self) {
+        self.whole_offer.take();
         for tool in &next.tools {
             let is_taken = self.tool(&tool.spec.name).is_some();
             if is_taken { &mut self.shadowed } else { &mut self.tools }.push(tool.clone());
@@ -202,13 +205,14 @@ impl Registry {
         self.tools.iter().map(|tool| ToolSpec::clone(&tool.spec)).collect()
     }
 
-    pub(crate) fn offer(&self) -> Offer {
-        let mut tools = self.specs();
-        for denies in self.denials.iter().filter_map(Owned::get) {
-            tools.retain(|tool| contain("`deny_tools`", || denies(&tool.name)) == Some(false));
-        }
-        let instructions = self.instructions.iter().map(|(_, text)| text.clone()).collect();
-        Offer { tools, instructions }
+    pub(crate) fn offer(&self) -> Arc<Offer> {
+        let whole = self.whole_offer.get_or_init(|| {
+            let instructions = self.instructions.iter().map(|(_, text)| text.clone()).collect();
+            Offer { tools: self.specs(), instructions }.into()
+        });
+        self.denials.iter().filter_map(Owned::get).fold(whole.clone(), |offer, denies| {
+            offer.with_only(|name| contain("`deny_tools`", || denies(name)) == Some(false))
+        })
     }
 
     /// The plugins that have a part in the [offer](Self::offer).

@@ -137,7 +137,7 @@ impl Session {
     /// Ends the turn, once the `before_finish` hooks have seen an answer that could be final.
     pub(crate) async fn end_turn(&self, scope: &Scope, terminal: Terminal) {
         let (gate, mut terminal) = (self.location().gate(), terminal);
-        if gate.registry().before_finish.is_empty() {
+        if !gate.has(|it| &it.before_finish) {
             return self.state().update(|state| state.turn_ended(terminal));
         }
         match self.state().update(|state| state.end_turn_unless_final(terminal)) {

@@ -114,12 +114,12 @@ impl Session {
         Observer::new(self.core(), job, stop_with, heir, starter.as_ref())
     }
 
-    pub(crate) async fn launch_future<F, Fut>(
+    pub(crate) fn launch_future<F, Fut>(
         &self,
         spec: JobSpec,
         call: Option<&ToolCall>,
         body: F,
-    ) -> Result<Job, Error>
+    ) -> impl Future<Output = Result<Job, Error>>
     where
         F: FnOnce(Scope) -> Fut + Send + 'static,
         Fut: Future<Output = anyhow::Result<String>> + Send + 'static,
@@ -128,7 +128,6 @@ impl Session {
         self.launch(spec, call, async move |job: JobContext| {
             Ok(FutureWork::start(job.scope(), body))
         })
-        .await
     }
 
     pub(crate) async fn launch<F, Fut, W>(
@@ -142,19 +141,10 @@ impl Session {
         Fut: Future<Output = anyhow::Result<W>> + Send + 'static,
         W: Work,
     {
-        let now_ms = self.env().clock.now_ms();
-        let record = spec.record(self.id(), now_ms);
-        if record.recoverable && record.runner.is_none() {
-            return Err(Error::invalid("a detached or recoverable job needs a runner"));
-        }
-        if record.status.detached && self.env().files.is_temporary() {
-            let message = "a detached job needs a host with a state directory, or no later host could find it";
-            return Err(Error::new(ErrorCode::Unsupported, message));
-        }
+        let job = self.new_job(&spec)?;
         if self.options().stored_with_first_job {
-            self.store_once().await?;
+            Box::pin(self.store_once()).await?;
         }
-        let job = Job::observed(record, self.env());
         self.state().update(|state| state.admit_job(&job))?;
         if let Some(call) = call {
             call.watch(&job, false, spec.foreground);
@@ -163,5 +153,17 @@ impl Session {
         let context = JobContext::new(self, &observer);
         observer.launch(|| launch(context)).await?;
         Ok(job)
+    }
+
+    fn new_job(&self, spec: &JobSpec) -> Result<Job, Error> {
+        let record = spec.record(self.id(), self.env().clock.now_ms());
+        if record.recoverable && record.runner.is_none() {
+            return Err(Error::invalid("a detached or recoverable job needs a runner"));
+        }
+        if record.status.detached && self.env().files.is_temporary() {
+            let message = "a detached job needs a host with a state directory, or no later host could find it";
+            return Err(Error::new(ErrorCode::Unsupported, message));
+        }
+        Ok(Job::observed(record, self.env()))
     }
 }

@@ -189,7 +189,7 @@ impl Session {
     /// Waits until [`take_notices`](Self::take_notices) has something, or the session has closed.
     /// Cancel safe.
     pub async fn wait_for_notice(&self) {
-        self.state().until(|state| state.has_notice_to_take() || state.is_closed()).await;
+        self.state().sleep_until(|state| state.has_notice_to_take() || state.is_closed()).await;
     }
 
     /// Takes up to 128 undelivered notices, for an external agent such as an MCP client.

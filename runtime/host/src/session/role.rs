@@ -1,5 +1,7 @@
 //! Who a session is: its agent, the tools that it may use, its budget and its metadata.
 
+use std::sync::Arc;
+
 use serde_json::Value;
 
 use super::{AgentSpec, Origin, Session, SessionOptions};
@@ -134,16 +136,26 @@ impl Session {
     /// Its location's [offer](Location::offer), with only the tools that it may call. The
     /// instructions also name the agents that it can start, and a directory of its own.
     pub async fn offer(&self) -> Offer {
-        let mut offer = self.location().offer().await;
-        offer.tools.retain(|tool| self.may_call(&tool.name));
+        Arc::unwrap_or_clone(self.shared_offer().await)
+    }
+
+    /// Like [`offer`](Self::offer), but spares a backend a copy of every schema at each model call.
+    pub async fn shared_offer(&self) -> Arc<Offer> {
+        let mut offer = self.location().shared_offer().await;
+        if self.has_tool_list() {
+            offer = offer.with_only(|name| self.may_call(name));
+        }
         if offer.tools.iter().any(|tool| tool.name == "subagent") {
             let describe = |it: &AgentSpec| format!("\n- {}: {}", it.name, it.description);
             let listed: String = self.location().agents().iter().map(describe).collect();
-            let heading = "The subagent tool takes these names as `agent`:";
-            offer.instructions.extend((!listed.is_empty()).then(|| format!("{heading}{listed}")));
+            if !listed.is_empty() {
+                let heading = "The subagent tool takes these names as `agent`:";
+                Arc::make_mut(&mut offer).instructions.push(format!("{heading}{listed}"));
+            }
         }
         if let Some(cwd) = &self.0.role.profile.cwd {
-            offer.instructions.push(format!("Your own working directory is {cwd:?}."));
+            let own = format!("Your own working directory is {cwd:?}.");
+            Arc::make_mut(&mut offer).instructions.push(own);
         }
         offer
     }

@@ -5,7 +5,7 @@ use scopetree::Scope;
 use super::inbox::{Prompt, Scheduled};
 use super::{Signal, State, UpdateBatch};
 use crate::base::{Error, ErrorCode, JobId, Limits};
-use crate::data::{Event, Image, PluginMessage, Wake};
+use crate::data::{Event, Image, Notice, PluginMessage, Wake};
 use crate::job::Job;
 
 /// What a turn takes from the inbox. It stays there until it is stored.
@@ -88,8 +88,9 @@ impl State {
         })
     }
 
-    /// `input` is in the stored conversation, and its repeating wakes are due again as `next`.
-    pub(crate) fn input_stored(&mut self, input: &Input, next: Vec<Wake>) {
+    /// `input` is in the stored conversation, its endings as `notices`. Its repeating wakes are due
+    /// again as `next`.
+    pub(crate) fn input_stored(&mut self, input: &Input, notices: Vec<Notice>, next: Vec<Wake>) {
         let Input { prompts, ended, updates, messages, wakes } = input;
         let heard: Vec<_> = ended.iter().map(|job| job.id().clone()).collect();
         let had_query_prompt = self.inbox.has_query_prompt();
@@ -123,8 +124,8 @@ impl State {
         for update in updates.iter() {
             self.emit(Event::JobUpdate(update.clone().into()));
         }
-        for job in ended {
-            self.emit(Event::Notice(job.notice().into()));
+        for notice in notices {
+            self.emit(Event::Notice(notice.into()));
         }
         self.messages_stored(messages);
         for wake in wakes {

@@ -56,7 +56,7 @@ pub(super) fn find_tool(
 }
 
 fn unknown_tool(plugins: &Registry, name: &str) -> Error {
-    let offered = plugins.offer().tools;
+    let offered = &plugins.offer().tools;
     let hint = match plugins.withdrawn_by(name) {
         Some(owner) => Some(format!(": its plugin {:?} has failed", owner.id)),
         None => nearest(name, offered.iter().map(|tool| tool.name.as_str()))
@@ -89,8 +89,8 @@ pub(super) async fn map_result(
 pub(super) async fn after_call(
     call: &ToolCall,
     caller: Option<Lease>,
-    request: ToolUse,
-    result: ToolResult,
+    request: &ToolUse,
+    result: &ToolResult,
 ) {
     let demand = |plugins: &Registry| Demand::default().uses(owners(&plugins.after_call));
     // If a rebuild cuts the round off, the plugins that it had not finished with get another.

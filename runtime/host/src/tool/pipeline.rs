@@ -64,17 +64,18 @@ pub(crate) fn run_until<'a>(
             in_flight.bounded(result.unwrap_or_else(|cause| Error::from(cause).into()));
         let mut has_failed = result.is_error;
         if in_flight.has_run.load(Ordering::Relaxed) {
-            let request = || in_flight.seen.lock().0.clone();
+            let request = || ToolUse::clone(&in_flight.request());
             let mapped =
                 hooks::map_result(&in_flight.call, in_flight.lease(), request, result).await;
             has_failed |= mapped.is_err();
             result = in_flight.bounded(mapped.unwrap_or_else(ToolResult::from));
         }
         session.core().trace.tool_ended(&span, &result);
-        in_flight.seen.lock().1 = Some(result.clone());
+        let result = Arc::new(result);
+        in_flight.seen.lock().result = Some(result.clone());
         let hung_cleanup = in_flight.close().await.err();
         let receipt = in_flight.call.finish(has_failed);
-        Answered { result, receipt, hung_cleanup }
+        Answered { result: Arc::unwrap_or_clone(result), receipt, hung_cleanup }
     }
     .instrument(within_span)
     .boxed()
@@ -98,7 +99,7 @@ pub(crate) async fn check_foreign(
     let checked = parent.scoped("check", async |scope| {
         let in_flight = CallInFlight::new(session, scope, request, None, true);
         let (_, request, approved) = in_flight.admit(ask).await?;
-        Ok(Checked { input: request.input, approved })
+        Ok(Checked { input: request.input.clone(), approved })
     });
     Ok(checked.await?)
 }
@@ -124,7 +125,7 @@ pub(crate) async fn report_foreign(
 ) {
     session.core().trace.tool_ended(&span_of(session, &request, None), &result);
     let in_flight = CallInFlight::open(session, parent, request, None, true);
-    in_flight.seen.lock().1 = Some(result);
+    in_flight.seen.lock().result = Some(result.into());
     let _ = in_flight.close().await;
 }
 
@@ -135,10 +136,16 @@ struct CallInFlight {
     inherited: Option<Lease>,
     /// Whether the tool's handler was called.
     has_run: AtomicBool,
-    /// The request as last rewritten, and the result, for the hooks that run afterwards.
-    seen: Arc<Mutex<(ToolUse, Option<ToolResult>)>>,
+    seen: Arc<Mutex<Seen>>,
+}
+
+/// What a call shares with the hooks that run after it.
+struct Seen {
+    /// As last rewritten.
+    request: Arc<ToolUse>,
+    result: Option<Arc<ToolResult>>,
     /// Whether the call's own cleanup is over, and only those hooks are left.
-    cleaned_up: Arc<AtomicBool>,
+    cleaned_up: bool,
 }
 
 impl CallInFlight {
@@ -154,13 +161,8 @@ impl CallInFlight {
         // So that a fiber which the tool forks counts as its code.
         call.scope().provide(call.clone());
         let inherited = caller.and_then(ToolCall::lease);
-        Self {
-            call,
-            inherited,
-            has_run: AtomicBool::new(false),
-            seen: Arc::new(Mutex::new((request, None))),
-            cleaned_up: Arc::default(),
-        }
+        let seen = Mutex::new(Seen { request: request.into(), result: None, cleaned_up: false });
+        Self { call, inherited, has_run: AtomicBool::new(false), seen: seen.into() }
     }
 
     /// The later hooks run in a finalizer, so that they also see a call that was dropped.
@@ -171,19 +173,21 @@ impl CallInFlight {
         caller: Option<&ToolCall>,
         foreign: bool,
     ) -> Self {
-        let scope = parent.child(format!("call {}", shorten(&request.tool, 64)));
+        let scope = parent.child(["call ", &shorten(&request.tool, 64)].concat());
         let in_flight = Self::new(session, scope.clone(), request, caller, foreign);
         let (call, seen) = (in_flight.call.clone(), in_flight.seen.clone());
         let inherited = in_flight.inherited.clone();
-        let cleaned_up = in_flight.cleaned_up.clone();
         let _ = scope.defer(async move |_| {
-            cleaned_up.store(true, Ordering::Relaxed);
-            if call.session().location().gate().registry().after_call.is_empty() {
-                return Ok(());
+            let (request, result) = {
+                let mut seen = seen.lock();
+                seen.cleaned_up = true;
+                (seen.request.clone(), seen.result.take())
+            };
+            if call.session().location().gate().has(|it| &it.after_call) {
+                let result = result.unwrap_or_else(|| Arc::new(hooks::cancelled().into()));
+                let lease = call.lease().or(inherited);
+                Box::pin(hooks::after_call(&call, lease, &request, &result)).await;
             }
-            let (request, result) = seen.lock().clone();
-            let result = result.unwrap_or_else(|| hooks::cancelled().into());
-            hooks::after_call(&call, call.lease().or(inherited), request, result).await;
             Ok(())
         });
         in_flight
@@ -193,6 +197,10 @@ impl CallInFlight {
         self.call.session()
     }
 
+    fn request(&self) -> Arc<ToolUse> {
+        self.seen.lock().request.clone()
+    }
+
     /// Closes the call's scope. Cleanup that hangs is named, and no longer waited for (rule 6).
     async fn close(&self) -> Result<(), Error> {
         let (scope, limit) = (self.call.scope(), self.session().env().deadlines.close);
@@ -200,7 +208,7 @@ impl CallInFlight {
         let closed = match within(limit, &mut close).await {
             Some(closed) => closed,
             // The hooks have deadlines of their own.
-            None if self.cleaned_up.load(Ordering::Relaxed) => close.await,
+            None if self.seen.lock().cleaned_up => close.await,
             None => {
                 let message =
                     format!("the cleanup of {} did not finish within {limit:?}", scope.path());
@@ -221,7 +229,7 @@ impl CallInFlight {
         let lease = lease.narrow_to(&owner);
         self.call.set_lease(Some(lease.clone()));
         self.has_run.store(true, Ordering::Relaxed);
-        let reply = lease.run(&owner, tool.invoke(self.call.clone(), request.input)).await;
+        let reply = lease.run(&owner, tool.invoke(self.call.clone(), request.input.clone())).await;
         drop((tool, lease));
         let mut reply = reply.ok_or_else(|| {
             self.call.set_lease(None);
@@ -240,10 +248,10 @@ impl CallInFlight {
 
     /// Takes the call past the hooks and the approver, with a lease on the plugins that will run it.
     /// Also says whether the approver agreed to it.
-    async fn admit(&self, ask: Option<String>) -> Result<(Lease, ToolUse, bool), Error> {
-        let original = self.seen.lock().0.clone();
+    async fn admit(&self, ask: Option<String>) -> Result<(Lease, Arc<ToolUse>, bool), Error> {
+        let original = self.request();
         self.session().permit(&original.tool)?;
-        let mut approved: Option<ToolUse> = None;
+        let mut approved: Option<Arc<ToolUse>> = None;
         let mut lease = self.enter(&original.tool).await;
         let mut rounds = 1;
         loop {
@@ -270,7 +278,8 @@ impl CallInFlight {
             let asked_by = Arc::downgrade(lease.registry());
             self.call.set_lease(None);
             drop(lease);
-            approve(self.session(), self.call.scope(), request.clone(), reason, false).await?;
+            let call = ToolUse::clone(&request);
+            Box::pin(approve(self.session(), self.call.scope(), call, reason, false)).await?;
             lease = self.enter(&original.tool).await;
             if asked_by.as_ptr() == Arc::as_ptr(lease.registry()) {
                 return Ok((lease, request, true));
@@ -292,21 +301,32 @@ impl CallInFlight {
     async fn before_hooks(
         &self,
         lease: &Lease,
-        mut request: ToolUse,
-    ) -> Result<(ToolUse, Option<String>), Error> {
+        request: Arc<ToolUse>,
+    ) -> Result<(Arc<ToolUse>, Option<String>), Error> {
         hooks::check_guards(&self.call, lease.registry())?;
+        if lease.registry().before_call.is_empty() {
+            return Ok((request, None));
+        }
+        Box::pin(self.run_before_hooks(lease, request)).await
+    }
+
+    async fn run_before_hooks(
+        &self,
+        lease: &Lease,
+        mut request: Arc<ToolUse>,
+    ) -> Result<(Arc<ToolUse>, Option<String>), Error> {
         let (mut ask, mut last_rewrite) = (None, 0);
         let all = &lease.registry().before_call;
         for (place, hook) in all.iter().enumerate() {
-            let input = (self.call.clone(), request.clone());
+            let input = (self.call.clone(), ToolUse::clone(&request));
             match lease.run_hook(self.call.scope(), hook, input).await {
                 Ok(Decision::Allow) => {}
                 Ok(Decision::Deny(reason)) => return Err(denied(reason)),
                 Ok(Decision::Ask(reason)) => ask = ask.or(Some(reason)),
                 Ok(Decision::Rewrite(input)) => {
                     last_rewrite = place;
-                    request.input = input;
-                    self.seen.lock().0 = request.clone();
+                    Arc::make_mut(&mut request).input = input;
+                    self.seen.lock().request = request.clone();
                 }
                 Err(failure) => return Err(failure.into()),
             }
@@ -315,7 +335,7 @@ impl CallInFlight {
             if !hook.owner.checks_rewrites.load(Ordering::Relaxed) {
                 continue;
             }
-            let input = (self.call.clone(), request.clone());
+            let input = (self.call.clone(), ToolUse::clone(&request));
             if let Decision::Deny(reason) = lease.run_hook(self.call.scope(), hook, input).await? {
                 return Err(denied(reason));
             }

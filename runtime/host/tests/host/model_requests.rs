@@ -1,5 +1,8 @@
 //! Requests that outside code builds or changes.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
 use scopetree_host::testing::TestHost;
 use scopetree_host::*;
 
@@ -47,5 +50,30 @@ async fn anyone_can_read_the_plugins_instructions() {
     let offer = test.location().offer().await;
     assert_eq!(offer.instructions, ["Say please."]);
     assert_eq!(offer.tools, test.location().tools().await);
+    test.close().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_shared_offer_is_not_copied_and_follows_each_change() {
+    let (plugin, activation) = handing_out("changing");
+    let is_denied = Arc::new(AtomicBool::new(false));
+    let denies = is_denied.clone();
+    let censor = PluginEntry::from_fn("censor", async move |plugin: Activation| {
+        Ok(plugin.deny_tools(move |name| name == "b" && denies.load(Ordering::Relaxed))?)
+    });
+    let test = TestHost::start([plugin, censor]).await;
+    let offer = async || test.session().shared_offer().await;
+    let names = |offer: &Offer| offer.tools.iter().map(|it| it.name.clone()).collect::<Vec<_>>();
+    let tool = |name| Tool::new(name, "", async |_, _: NoArguments| Ok(()));
+
+    let first = offer().await;
+    activation().set_tools([tool("a"), tool("b")]).unwrap();
+    assert!(Arc::ptr_eq(&offer().await, &offer().await));
+    assert_eq!(names(&*offer().await), ["a", "b"]);
+    is_denied.store(true, Ordering::Relaxed);
+    assert_eq!(names(&*offer().await), ["a"]);
+    is_denied.store(false, Ordering::Relaxed);
+    assert_eq!(names(&test.session().offer().await), ["a", "b"]);
+    assert_eq!(first.tools, []);
     test.close().await;
 }

@@ -34,7 +34,7 @@ impl Observer {
             let _front = self.job.lane().front().await;
             self.env().commit_until_stored(&[Write::PutJob(record.clone().into())]).await
         };
-        self.reporting_delay(store).await?;
+        self.reporting_delay(pin!(store)).await?;
         let _evicted =
             self.core.state.update(|state| state.job_ended(&self.job, record, starts_turn));
         Ok(())
@@ -60,8 +60,11 @@ impl Observer {
     }
 
     /// Waits for the store for as long as it takes, and frees those who must not (rule 2).
-    pub(super) async fn reporting_delay<T>(&self, storing: impl Future<Output = T>) -> T {
-        let (mut storing, began) = (pin!(storing), Instant::now());
+    pub(super) async fn reporting_delay<T>(
+        &self,
+        mut storing: impl Future<Output = T> + Unpin,
+    ) -> T {
+        let began = Instant::now();
         loop {
             if let Some(stored) = within(self.env().store_wait(), &mut storing).await {
                 return stored;

@@ -48,7 +48,7 @@ impl Observer {
         heir: Option<Box<dyn Heir>>,
         starter: Option<&Span>,
     ) -> Self {
-        let scope = core.jobs_scope.child(format!("job {}", job.id()));
+        let scope = core.jobs_scope.child(["job ", job.id()].concat());
         let plugin_guard = activation.map(|activation| {
             let plugin_guard = activation.child(format!("stops {}", job.id()));
             let stop = Stop::new(core.env.deadlines.grace, Some("its plugin was closed"));
@@ -99,8 +99,9 @@ impl Observer {
         F: FnOnce(Self, Scope) -> Fut + Send + 'static,
         Fut: Future<Output = anyhow::Result<()>> + Send + 'static,
     {
-        let (observers, _entered) = (self.env().observers.clone(), self.span.clone().entered());
-        observers.fork(format!("observer {}", self.job.id()), move |scope| body(self, scope));
+        let (core, _entered) = (self.core.clone(), self.span.clone().entered());
+        let name = ["observer ", self.job.id()].concat();
+        core.env.observers.fork(name, move |scope| body(self, scope));
     }
 
     fn adopt(&self, work: &Arc<GuardedWork>) {
@@ -124,7 +125,7 @@ impl Observer {
                 () = self.scope.closed() => {}
             }
         } else if self.env().suspension.has_begun() && self.job.forget_recoveries() {
-            self.job.store_running(self.env(), self.env().store_wait()).await;
+            Box::pin(self.job.store_running(self.env(), self.env().store_wait())).await;
         }
         self.close_scope().await;
         Ok(())

@@ -4,6 +4,7 @@ use async_trait::async_trait;
 use futures::FutureExt;
 use futures::future::{BoxFuture, join_all};
 use scopetree::Scope;
+use std::pin::pin;
 use tokio::time::Instant;
 
 use crate::base::{Error, SessionId, within};
@@ -97,7 +98,7 @@ impl Observer {
                 writes.push(Write::PutJob(job.clone().into()));
             }
             writes.extend(held.as_ref().map(|_| env.release(id)));
-            self.reporting_delay(env.commit_until_stored(&writes)).await?;
+            self.reporting_delay(pin!(env.commit_until_stored(&writes))).await?;
             heir.inherit(inherited).await;
             Ok(())
         }
