@@ -14,7 +14,7 @@
 //!         let host = Host::builder().parent(request.scope()).build().await?;
 //!         let mut plugins = vec![Permissions::new().into(), Shell::new().into(), Jobs::new().into()];
 //!         plugins.extend(request.mcp_servers());
-//!         host.location(request.cwd())?.activate(plugins).await?;
+//!         host.location_async(request.cwd()).await?.activate(plugins).await?;
 //!         Ok(request.open(&host, request.options().backend(agent)).await?)
 //!     });
 //!     Ok(server.serve_stdio(scope).await?)

@@ -64,7 +64,7 @@ impl SessionRequest {
     /// Opens or resumes the session in `host`. It closes with [`scope`](Self::scope), which keeps a
     /// clone of `host` until then.
     pub async fn open(&self, host: &Host, options: SessionOptions) -> Result<Session, Error> {
-        let (location, options) = (host.location(&self.cwd)?, options.paused());
+        let (location, options) = (host.location_async(&self.cwd).await?, options.paused());
         let session = match &self.stored {
             Some(id) => location.resume(id, options).await?,
             None => location.open(options).await?,

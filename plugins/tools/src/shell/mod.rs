@@ -159,7 +159,7 @@ impl Shell {
         arguments: &ShellArguments,
         start: Start,
     ) -> anyhow::Result<(Process, Option<Arc<Recording>>)> {
-        let (dir, script) = (std::path::absolute(job.dir()?)?, &arguments.command);
+        let (dir, script) = (std::path::absolute(job.dir_async().await?)?, &arguments.command);
         let (cwd, environment) = (start.cwd.clone(), start.environment.clone());
         let recorded = dialect::HAS_WRAPPER
             && !arguments.in_background()

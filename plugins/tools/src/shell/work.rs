@@ -145,7 +145,7 @@ impl Runner for ProcessRunner {
     }
 
     async fn recover(&self, _: &JobRecord, job: JobContext) -> anyhow::Result<Recovered> {
-        let process = Process::attach(job.scope(), job.dir()?).await?;
+        let process = Process::attach(job.scope(), job.dir_async().await?).await?;
         let status = process.status();
         Ok(match status.tree_empty || status.supervisor_lost {
             true => Recovered::Ended(recovery::last_ending(&process).await),

@@ -2,6 +2,7 @@
 
 use std::io::{self, Write as _};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::task::spawn_blocking;
@@ -15,7 +16,7 @@ const LEAST_AGE: Duration = Duration::from_secs(60 * 60);
 
 impl Env {
     pub(crate) async fn write_image(
-        &self,
+        self: &Arc<Self>,
         session: &SessionId,
         data: Vec<u8>,
     ) -> Result<Image, Error> {
@@ -27,10 +28,10 @@ impl Env {
         }
         let failed =
             |error| Error::new(ErrorCode::Store, format!("cannot store an image: {error}"));
-        self.files.create_temporary().map_err(failed)?;
-        let dir = self.image_dir(session).map_err(failed)?;
-        let path = dir.join(image.id());
+        let (env, session, name) = (self.clone(), session.clone(), image.id().to_owned());
         let write = move || {
+            env.files.create_temporary()?;
+            let dir = env.image_dir(&session)?;
             create_private_dir(&dir)?;
             let fits = size_of_files(&dir)? + data.len() as u64 <= all as u64;
             if fits {
@@ -38,7 +39,7 @@ impl Env {
                 let mut file = tempfile::NamedTempFile::new_in(&dir)?;
                 file.write_all(&data)?;
                 file.as_file().sync_data()?;
-                file.persist(path)?;
+                file.persist(dir.join(name))?;
             }
             Ok(fits)
         };
@@ -87,8 +88,9 @@ impl Env {
 
     /// Deletes the images of the sessions that the store no longer has.
     pub(crate) async fn prune_images(&self) -> anyhow::Result<()> {
-        let Some(root) = self.files.images().filter(|root| root.is_dir()) else { return Ok(()) };
-        for (session, dir) in blocking(move || old_directories(&root)).await? {
+        let Some(root) = self.files.images() else { return Ok(()) };
+        let old = self.blocking.run(move || old_directories(&root)).await;
+        for (session, dir) in old.transpose()?.unwrap_or_default() {
             if self.store.session(&session).await.map_err(Error::store)?.is_none() {
                 // Another host may be deleting it too. What is left is found again.
                 let _ = blocking(|| std::fs::remove_dir_all(dir)).await;
@@ -114,6 +116,9 @@ fn size_of_files(dir: &Path) -> io::Result<u64> {
 }
 
 fn old_directories(root: &Path) -> io::Result<Vec<(SessionId, PathBuf)>> {
+    if !root.is_dir() {
+        return Ok(Vec::new());
+    }
     let if_old = |entry: std::fs::DirEntry| {
         let age = entry.metadata().ok()?.modified().ok()?.elapsed().ok()?;
         let name = entry.file_name().into_string().ok().filter(|name| name.starts_with("ses"))?;

@@ -96,19 +96,18 @@ impl Host {
     }
 
     /// The location for a directory, opened without plugins on first use.
+    ///
+    /// It looks the directory up on the calling thread, which can block. In a server, prefer
+    /// [`location_async`](Self::location_async).
     pub fn location(&self, cwd: impl AsRef<Path>) -> Result<Location, Error> {
-        let cwd = cwd.as_ref();
-        let refuse = |why: &dyn std::fmt::Display| {
-            Error::new(ErrorCode::CwdNotFound, format!("cannot work in {}: {why}", cwd.display()))
-        };
-        let cwd = cwd.canonicalize().map_err(|error| refuse(&error))?;
-        if !cwd.is_dir() {
-            return Err(refuse(&"it is not a directory"));
-        }
-        if cwd.to_str().is_none() {
-            return Err(refuse(&"its path is not valid Unicode, so it cannot be stored"));
-        }
-        self.owner.locations.open(cwd)
+        self.owner.locations.open(working_directory(cwd.as_ref())?)
+    }
+
+    /// Like [`location`](Self::location), but looks the directory up on a blocking thread.
+    pub async fn location_async(&self, cwd: impl AsRef<Path>) -> Result<Location, Error> {
+        let cwd = cwd.as_ref().to_owned();
+        let found = self.env.blocking.run(move || working_directory(&cwd)).await;
+        self.owner.locations.open(found.ok_or_else(|| Error::closed("the runtime"))??)
     }
 
     /// The location of a stored session, even if its directory has since been deleted or moved.
@@ -308,4 +307,18 @@ impl HostBuilder {
         });
         Ok(Host { env, owner })
     }
+}
+
+fn working_directory(cwd: &Path) -> Result<PathBuf, Error> {
+    let refuse = |why: &dyn std::fmt::Display| {
+        Error::new(ErrorCode::CwdNotFound, format!("cannot work in {}: {why}", cwd.display()))
+    };
+    let cwd = cwd.canonicalize().map_err(|error| refuse(&error))?;
+    if !cwd.is_dir() {
+        return Err(refuse(&"it is not a directory"));
+    }
+    if cwd.to_str().is_none() {
+        return Err(refuse(&"its path is not valid Unicode, so it cannot be stored"));
+    }
+    Ok(cwd)
 }

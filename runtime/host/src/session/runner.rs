@@ -44,8 +44,21 @@ impl JobContext {
     }
 
     /// Creates the job's private directory, or finds it again. Retention deletes it.
+    ///
+    /// It does so on the calling thread, which can block. In async code, prefer
+    /// [`dir_async`](Self::dir_async).
     pub fn dir(&self) -> std::io::Result<PathBuf> {
         self.session.env().files.create(&self.id)
+    }
+
+    /// Like [`dir`](Self::dir), on a blocking thread. It finishes even if this future is dropped.
+    /// The job's scope waits for it, and refuses it once it is closing.
+    pub async fn dir_async(&self) -> std::io::Result<PathBuf> {
+        let (context, blocking) = (self.clone(), self.session.env().blocking);
+        let created = self
+            .scope
+            .uninterruptible(async move { Ok(blocking.run(move || context.dir()).await) });
+        created.await.map_err(std::io::Error::other)?.ok_or(std::io::ErrorKind::Interrupted)?
     }
 }
 
@@ -66,7 +79,7 @@ impl JobContext {
 /// impl Runner for Exports {
 ///     async fn recover(&self, _: &JobRecord, job: JobContext) -> anyhow::Result<Recovered> {
 ///         // With no result, the job is `lost`.
-///         let result = std::fs::read_to_string(job.dir()?.join("result"))?;
+///         let result = std::fs::read_to_string(job.dir_async().await?.join("result"))?;
 ///         Ok(Recovered::Ended(Ending::completed(result)))
 ///     }
 /// }

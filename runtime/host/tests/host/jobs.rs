@@ -135,6 +135,22 @@ async fn a_launch_that_fails_leaves_no_job_unless_nobody_heard_the_error() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_job_that_is_over_gets_no_directory_that_nothing_would_delete() {
+    let test = TestHost::start([]).await;
+    let (kept, context) = tokio::sync::oneshot::channel();
+    let launch = async |job: JobContext| -> anyhow::Result<Obliging> {
+        let dir = job.dir_async().await?;
+        assert!(dir.is_dir() && dir == job.dir()?);
+        kept.send((job, dir)).unwrap();
+        anyhow::bail!("it cannot start")
+    };
+    test.session().start_work(JobSpec::new("x"), launch).await.unwrap_err();
+    let (job, dir) = context.await.unwrap();
+    assert!(job.dir_async().await.is_err() && !dir.exists());
+    test.close().await;
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_job_tied_to_its_plugin_stops_before_the_plugins_resources_and_is_announced() {
     let log = Log::default();
     let events = log.clone();

@@ -136,6 +136,9 @@ async fn resuming_is_refused_for_an_unknown_session_another_directory_or_a_live_
     other.location(cwd).unwrap().settle_abandoned_jobs().await.unwrap();
     assert_eq!(test.next_notice().await.status.state, JobState::Completed);
     assert_eq!(other.location(cwd.join("missing")).unwrap_err().code(), ErrorCode::CwdNotFound);
+    let missing = other.location_async(cwd.join("missing")).await;
+    assert_eq!(missing.unwrap_err().code(), ErrorCode::CwdNotFound);
+    assert_eq!(other.location_async(cwd.join(".")).await.unwrap().cwd(), cwd);
     other.close().await.unwrap();
     test.close().await;
 }
