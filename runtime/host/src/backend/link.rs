@@ -85,12 +85,14 @@ impl Link {
         let id = self.session.id();
         let _in_flight = self.session.call_of_turn(&call);
         self.emit(Event::tool_call(id, &call)).await;
-        let Answered { result: ToolResult { output, is_error }, receipt, hung_cleanup } =
+        let Answered { result, receipt, cleanup } =
             self.session.run_call_of_turn(turn, &call).await?;
-        let message = Message::tool_result(&call, output.clone(), is_error);
-        let message = self.session.core().record(turn, message, Some(receipt)).await?;
+        let message = Message::tool_result(&call, result.output.clone(), result.is_error);
+        let recorded = self.session.core().record(turn, message, Some(receipt)).await;
+        let cleaned_up = cleanup.run().await;
+        let (message, ToolResult { output, is_error }) = (recorded?, Arc::unwrap_or_clone(result));
         self.emit(Event::tool_result(id, &call, output, is_error)).await;
-        if let Some(error) = hung_cleanup {
+        if let Err(error) = cleaned_up {
             // The turn's scope could never close.
             self.session.state().update(|state| state.fail_turn(error));
         }

@@ -113,7 +113,8 @@ impl Activation {
 
     /// Runs `hook` once after each tool call, also one that was refused or cancelled.
     ///
-    /// It only observes: a failure is logged, and changes no result.
+    /// It only observes: a failure is logged, and changes no result. A call whose result is
+    /// `cancelled` may have had some effect, or even all of it.
     pub fn after_call<F, Fut>(&self, hook: F) -> Result<(), Error>
     where
         F: FnOnce(ToolCall, ToolUse, ToolResult) -> Fut + Clone + Send + Sync + 'static,

@@ -121,7 +121,10 @@ impl Lease {
             code(input)
         });
         let result = self.run(&hook.owner, run).await.ok_or_else(|| failure(Kind::CutOff))?;
-        result.map_err(|cause| failure(Kind::Failed(cause)))
+        result.map_err(|cause| {
+            let was_stopped = scope.is_closing() && (cause.is_interrupted() || cause.is_closed());
+            failure(if was_stopped { Kind::Cancelled } else { Kind::Failed(cause) })
+        })
     }
 }
 
@@ -182,6 +185,8 @@ pub(crate) struct HookFailure {
 enum Kind {
     Down,
     CutOff,
+    /// The scope that it ran in has closed, through no fault of the plugin's.
+    Cancelled,
     Failed(Cause),
 }
 
@@ -210,6 +215,7 @@ impl std::fmt::Display for HookFailure {
         match &self.kind {
             Kind::Down => write!(f, "plugin {plugin:?} is not active, so its hook cannot run"),
             Kind::CutOff => write!(f, "a rebuild cut off a hook of plugin {plugin:?}"),
+            Kind::Cancelled => write!(f, "cancelled while waiting for plugin {plugin:?}"),
             Kind::Failed(cause) => {
                 write!(f, "a hook of plugin {plugin:?} failed: {}", cause.summary())
             }
@@ -220,6 +226,10 @@ impl std::fmt::Display for HookFailure {
 /// A hook that fails refuses what it was asked about.
 impl From<HookFailure> for Error {
     fn from(failure: HookFailure) -> Self {
-        Self::new(ErrorCode::Denied, failure)
+        let code = match failure.kind {
+            Kind::Cancelled => ErrorCode::Cancelled,
+            _ => ErrorCode::Denied,
+        };
+        Self::new(code, failure)
     }
 }

@@ -4,10 +4,10 @@ use scopetree::Scope;
 
 use super::Session;
 use crate::base::{ApprovalId, Error, ErrorCode, shorten};
-use crate::data::{Approval, ApprovalRequest, ApprovalStatus, ToolUse};
+use crate::data::{Approval, ApprovalRequest, ApprovalStatus, ToolResult, ToolUse};
 use crate::driver::Receipt;
 use crate::state::State;
-use crate::tool::Answered;
+use crate::tool::{Answered, Cleanup};
 
 /// Takes a transition when it is dropped.
 pub(crate) struct OnDrop<'a, F: FnMut(&mut State)>(&'a Session, F);
@@ -75,13 +75,18 @@ impl Session {
         call: &ToolUse,
     ) -> Result<Answered, Error> {
         let answered = match self.resume_approval(turn, call).await {
-            Ok(()) => crate::tool::run(self, turn, call.clone(), None).await,
+            Ok(()) => crate::tool::answer(self, turn, call.clone()).await,
             Err(refusal) => {
                 let receipt = Receipt::new(self.core(), Vec::new());
-                Answered { result: refusal.into(), receipt, hung_cleanup: None }
+                Answered {
+                    result: ToolResult::from(refusal).into(),
+                    receipt,
+                    cleanup: Cleanup::default(),
+                }
             }
         };
         if self.state().read(|state| state.has_stored_approval(call)) {
+            let _ = answered.cleanup.run().await;
             return Err(Error::closed("the host"));
         }
         Ok(answered)

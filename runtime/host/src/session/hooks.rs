@@ -129,7 +129,9 @@ impl Session {
         let start = || (self.clone(), plan());
         let changed = self.location().gate().chain(scope, None, |it| &it.on_compact, start).await;
         changed.unwrap_or_else(|failure| {
-            self.state().update(|state| state.warn(failure.to_string()));
+            if !scope.is_closing() {
+                self.state().update(|state| state.warn(failure.to_string()));
+            }
             None
         })
     }

@@ -95,6 +95,8 @@ impl Session {
     }
 
     /// A scope for whatever should end with the session. Closing it leaves the session open.
+    ///
+    /// Calls and jobs are not under it, so they read its values through their session.
     pub fn scope(&self) -> &Scope {
         self.0.attached.get_or_init(|| self.work_scope().child("attached"))
     }
@@ -181,9 +183,8 @@ impl Session {
         self.state().update(State::outside_call_started);
         let _in_flight = InFlight(self);
         let request = ToolUse::new(tool, input);
-        let call = crate::tool::run_until(self, self.work_scope(), request, None, give_up);
-        let call = CALLS_WITHIN_CALLS.scope(depth, call).await;
-        (call.result, call.receipt)
+        let call = crate::tool::run(self, self.work_scope(), request, None, give_up);
+        CALLS_WITHIN_CALLS.scope(depth, call).await
     }
 
     /// Waits until [`take_notices`](Self::take_notices) has something, or the session has closed.

@@ -1,3 +1,4 @@
+use std::mem::take;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -131,7 +132,9 @@ impl ToolCall {
             return Error::limit("nested tool calls", DEEPEST, "does a tool call itself?").into();
         }
         let request = ToolUse::new(tool, input);
-        Box::pin(super::run(self.session(), self.scope(), request, Some(self))).await.result
+        super::run(self.session(), self.scope(), request, Some(self), std::future::pending())
+            .await
+            .0
     }
 
     pub(crate) fn watch(&self, job: &Job, carries: bool, foreground: bool) {
@@ -181,15 +184,16 @@ impl ToolCall {
         Error::new(ErrorCode::Cancelled, "the caller stopped waiting")
     }
 
-    /// Ends the call, whose caller gets a result.
+    /// Lets go of the call's jobs, since its caller gets a result.
     pub(super) fn finish(&self, is_error: bool) -> Receipt {
-        let Open { mut watches, foreground, .. } = self.0.open.lock().take().unwrap_or_default();
+        let jobs = |open: &mut Open| (take(&mut open.watches), take(&mut open.foreground));
+        let (mut watches, foreground) = self.0.open.lock().as_mut().map(jobs).unwrap_or_default();
         foreground.iter().for_each(Job::move_to_background);
         watches.retain(|watch| watch.carried && !is_error);
         Receipt::new(self.session().core(), watches)
     }
 
-    /// Ends the call, unless `finish` has: nobody gets its result.
+    /// Ends the call, and stops the foreground jobs that `finish` has not let go of.
     pub(super) fn abandon(&self) {
         let Some(open) = self.0.open.lock().take() else { return };
         let grace = self.session().env().deadlines.grace;

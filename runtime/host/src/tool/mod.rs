@@ -16,7 +16,9 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 pub use self::call::ToolCall;
-pub(crate) use self::pipeline::{Answered, approve, check_foreign, report_foreign, run, run_until};
+pub(crate) use self::pipeline::{
+    Answered, Cleanup, answer, approve, check_foreign, report_foreign, run,
+};
 pub use self::reply::Reply;
 use crate::base::{Error, shorten};
 use crate::data::ToolSpec;

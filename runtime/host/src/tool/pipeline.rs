@@ -16,66 +16,65 @@ use crate::driver::trace::Parent;
 use crate::plugin::{Lease, ROUNDS};
 use crate::session::Session;
 
-pub(crate) struct Answered {
-    pub(crate) result: ToolResult,
-    pub(crate) receipt: Receipt,
-    /// Set if the call's scope has not closed in time, and so is still in the tree.
-    pub(crate) hung_cleanup: Option<Error>,
-}
-
 /// Runs one call in a child of `parent`, and returns once that scope has closed.
+///
+/// At `give_up` it ends the call, and leaves its jobs running.
 pub(crate) fn run<'a>(
     session: &'a Session,
     parent: &'a Scope,
     request: ToolUse,
     caller: Option<&'a ToolCall>,
-) -> BoxFuture<'a, Answered> {
-    run_until(session, parent, request, caller, std::future::pending())
-}
-
-/// Like [`run`], but ends the call at `give_up`, and leaves its jobs running.
-pub(crate) fn run_until<'a>(
-    session: &'a Session,
-    parent: &'a Scope,
-    request: ToolUse,
-    caller: Option<&'a ToolCall>,
     give_up: impl Future<Output = ()> + Send + 'a,
-) -> BoxFuture<'a, Answered> {
+) -> BoxFuture<'a, (ToolResult, Receipt)> {
     let span = span_of(session, &request, caller);
     let within_span = span.clone();
     async move {
         let in_flight = CallInFlight::open(session, parent, request, caller, false);
-        in_flight.call.set_span(&span);
-        let scope = in_flight.call.scope();
-        // A refusal is the call's result, and no failure for whoever closes the scope.
-        let answer = async |_| {
-            tokio::select! {
-                biased;
-                () = give_up => Ok(in_flight.call.give_up().into()),
-                answer = in_flight.answer() => Ok(answer.unwrap_or_else(ToolResult::from)),
-            }
-        };
-        let result = scope.scoped("handler", answer).await;
-        // On another thread the handler may see the interrupt before this future is dropped.
-        if result.as_ref().is_err_and(scopetree::Cause::is_interrupted) {
-            in_flight.call.abandon();
-        }
-        let mut result =
-            in_flight.bounded(result.unwrap_or_else(|cause| Error::from(cause).into()));
-        let mut has_failed = result.is_error;
-        if in_flight.has_run.load(Ordering::Relaxed) {
-            let request = || ToolUse::clone(&in_flight.request());
-            let mapped =
-                hooks::map_result(&in_flight.call, in_flight.lease(), request, result).await;
-            has_failed |= mapped.is_err();
-            result = in_flight.bounded(mapped.unwrap_or_else(ToolResult::from));
-        }
-        session.core().trace.tool_ended(&span, &result);
-        let result = Arc::new(result);
-        in_flight.seen.lock().result = Some(result.clone());
-        let hung_cleanup = in_flight.close().await.err();
+        let (result, has_failed) = in_flight.final_result(&span, give_up).await;
+        let _ = in_flight.close().await;
+        (Arc::unwrap_or_clone(result), in_flight.call.finish(has_failed))
+    }
+    .instrument(within_span)
+    .boxed()
+}
+
+/// A turn's call that has its result. That is stored before the cleanup, during which an interrupt
+/// would lose it.
+pub(crate) struct Answered {
+    pub(crate) result: Arc<ToolResult>,
+    pub(crate) receipt: Receipt,
+    pub(crate) cleanup: Cleanup,
+}
+
+/// What is left of a call: its scope, if it had one, and the hooks that run after it.
+#[derive(Default)]
+#[must_use]
+pub(crate) struct Cleanup(Option<CallInFlight>);
+
+impl Cleanup {
+    /// Fails if the call's scope has not closed in time, and so is still in the tree.
+    pub(crate) async fn run(self) -> Result<(), Error> {
+        let Some(in_flight) = self.0 else { return Ok(()) };
+        let closed = in_flight.close().await;
+        // A job that began during the cleanup is in no result, so it is announced.
+        drop(in_flight.call.finish(true));
+        closed
+    }
+}
+
+/// Runs one call in a child of `turn`, up to its result.
+pub(crate) fn answer<'a>(
+    session: &'a Session,
+    turn: &'a Scope,
+    request: ToolUse,
+) -> BoxFuture<'a, Answered> {
+    let span = span_of(session, &request, None);
+    let within_span = span.clone();
+    async move {
+        let in_flight = CallInFlight::open(session, turn, request, None, false);
+        let (result, has_failed) = in_flight.final_result(&span, std::future::pending()).await;
         let receipt = in_flight.call.finish(has_failed);
-        Answered { result: Arc::unwrap_or_clone(result), receipt, hung_cleanup }
+        Answered { result, receipt, cleanup: Cleanup(Some(in_flight)) }
     }
     .instrument(within_span)
     .boxed()
@@ -220,6 +219,40 @@ impl CallInFlight {
             tracing::warn!("the cleanup of a tool call failed: {cause}");
         }
         Ok(())
+    }
+
+    /// The result as the hooks have mapped it, and whether the tool or one of them failed.
+    async fn final_result(
+        &self,
+        span: &Span,
+        give_up: impl Future<Output = ()> + Send,
+    ) -> (Arc<ToolResult>, bool) {
+        self.call.set_span(span);
+        // A refusal is the call's result, and no failure for whoever closes the scope.
+        let answer = async |_| {
+            tokio::select! {
+                biased;
+                () = give_up => Ok(self.call.give_up().into()),
+                answer = self.answer() => Ok(answer.unwrap_or_else(ToolResult::from)),
+            }
+        };
+        let result = self.call.scope().scoped("handler", answer).await;
+        // On another thread the handler may see the interrupt before this future is dropped.
+        if result.as_ref().is_err_and(scopetree::Cause::is_interrupted) {
+            self.call.abandon();
+        }
+        let mut result = self.bounded(result.unwrap_or_else(|cause| Error::from(cause).into()));
+        let mut has_failed = result.is_error;
+        if self.has_run.load(Ordering::Relaxed) {
+            let request = || ToolUse::clone(&self.request());
+            let mapped = hooks::map_result(&self.call, self.lease(), request, result).await;
+            has_failed |= mapped.is_err();
+            result = self.bounded(mapped.unwrap_or_else(ToolResult::from));
+        }
+        self.session().core().trace.tool_ended(span, &result);
+        let result = Arc::new(result);
+        self.seen.lock().result = Some(result.clone());
+        (result, has_failed)
     }
 
     async fn answer(&self) -> Result<ToolResult, Error> {

@@ -103,6 +103,41 @@ async fn later_hooks_see_every_call_once() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_turn_that_is_stopped_after_a_tool_has_answered_keeps_the_result() {
+    let cases = ["cleanup", "after_call"].map(|slow| [(slow, "interrupt"), (slow, "close")]);
+    for (slow, stop) in cases.concat() {
+        let log = Log::default();
+        let (in_cleanup, in_hook) = (log.clone(), log.clone());
+        let step = move |name: &'static str, log: Log| async move {
+            pass(if name == slow { 2 } else { 0 }).await;
+            log.note(name)
+        };
+        let till = PluginEntry::from_fn("till", async move |plugin: Activation| {
+            plugin.after_call(move |_, _, _| step("after_call", in_hook))?;
+            Ok(plugin.tool(Tool::new("pay", "", async move |call: ToolCall, _: NoArguments| {
+                call.scope().defer(move |_| step("cleanup", in_cleanup))?;
+                Ok(json!("paid"))
+            }))?)
+        });
+        let test = TestHost::start([till]).await;
+        let session = test.agent(ScriptedModel::new().call("pay", no_input())).await;
+        let query = session.query("go").await.unwrap();
+        pass(1).await;
+        match stop {
+            "interrupt" => session.interrupt().await,
+            _ => session.close().await.unwrap(),
+        }
+        assert_eq!(query.outcome().await.released, Released::Interrupted);
+        assert_eq!(log.take(), ["cleanup", "after_call"]);
+        let last = session.messages().await.unwrap().pop();
+        let is_kept =
+            matches!(&last, Some(Message::ToolResult { output, .. }) if output["text"] == "paid");
+        assert!(is_kept, "{stop} during {slow}: {last:?}");
+        test.close().await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn the_approver_sees_the_final_arguments_and_delays_no_rebuild() {
     let ask = deciding("ask", |_| Decision::Ask("needs a yes".into()));
     let rewrite = deciding("rewrite", |call| Decision::Rewrite(json!({ "was": call.input })));

@@ -175,3 +175,20 @@ async fn the_hooks_that_guard_or_redact_are_not_skipped_while_their_plugin_is_do
         test.close().await;
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_close_in_the_middle_of_a_hook_cancels_the_call_and_blames_no_plugin() {
+    for kind in [BeforeCall, MapResult] {
+        let test = start_with(hooked(kind, "slow", &Log::default())).await;
+        let session = test.open(SessionOptions::new()).await;
+        let close = async {
+            pass(1).await;
+            session.close().await.unwrap();
+        };
+        let ((result, _), ()) =
+            tokio::join!(session.call_tool("start", json!({ "secs": 0 })), close);
+        assert_eq!(result.error_code(), Some(ErrorCode::Cancelled), "{kind:?}: {result:?}");
+        assert!(!message(&result).contains("failed"), "{kind:?}: {result:?}");
+        test.close().await;
+    }
+}
