@@ -1,6 +1,7 @@
 //! Floor 8: tools, and the way of a call through hooks, approval and its handler.
 
 mod call;
+mod entry;
 mod hooks;
 mod pipeline;
 mod reply;
@@ -16,9 +17,8 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 pub use self::call::ToolCall;
-pub(crate) use self::pipeline::{
-    Answered, Cleanup, answer, approve, check_foreign, report_foreign, run,
-};
+pub(crate) use self::entry::{Answered, Cleanup, answer, check_foreign, report_foreign, run};
+pub(crate) use self::pipeline::approve;
 pub use self::reply::Reply;
 use crate::base::{Error, shorten};
 use crate::data::ToolSpec;

@@ -1,136 +1,22 @@
+//! The steps of one call: hooks, approval, the handler, and the cleanup.
+
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use futures::FutureExt;
-use futures::future::BoxFuture;
 use parking_lot::Mutex;
 use scopetree::Scope;
-use tracing::{Instrument, Span};
+use tracing::Span;
 
 use super::reply::Step;
 use super::{ToolCall, hooks};
 use crate::base::{Error, ErrorCode, describe, shorten, within};
-use crate::data::{ApprovalRequest, Checked, Decision, ToolResult, ToolUse, weight_of};
-use crate::driver::Receipt;
-use crate::driver::trace::Parent;
+use crate::data::{ApprovalRequest, Decision, ToolResult, ToolUse, weight_of};
 use crate::plugin::{Lease, ROUNDS};
 use crate::session::Session;
 
-/// Runs one call in a child of `parent`, and returns once that scope has closed.
-///
-/// At `give_up` it ends the call, and leaves its jobs running.
-pub(crate) fn run<'a>(
-    session: &'a Session,
-    parent: &'a Scope,
-    request: ToolUse,
-    caller: Option<&'a ToolCall>,
-    give_up: impl Future<Output = ()> + Send + 'a,
-) -> BoxFuture<'a, (ToolResult, Receipt)> {
-    let span = span_of(session, &request, caller);
-    let within_span = span.clone();
-    async move {
-        let in_flight = CallInFlight::open(session, parent, request, caller, false);
-        let (result, has_failed) = in_flight.final_result(&span, give_up).await;
-        let _ = in_flight.close().await;
-        (Arc::unwrap_or_clone(result), in_flight.call.finish(has_failed))
-    }
-    .instrument(within_span)
-    .boxed()
-}
-
-/// A turn's call that has its result. That is stored before the cleanup, during which an interrupt
-/// would lose it.
-pub(crate) struct Answered {
-    pub(crate) result: Arc<ToolResult>,
-    pub(crate) receipt: Receipt,
-    pub(crate) cleanup: Cleanup,
-}
-
-/// What is left of a call: its scope, if it had one, and the hooks that run after it.
-#[derive(Default)]
-#[must_use]
-pub(crate) struct Cleanup(Option<CallInFlight>);
-
-impl Cleanup {
-    /// Fails if the call's scope has not closed in time, and so is still in the tree.
-    pub(crate) async fn run(self) -> Result<(), Error> {
-        let Some(in_flight) = self.0 else { return Ok(()) };
-        let closed = in_flight.close().await;
-        // A job that began during the cleanup is in no result, so it is announced.
-        drop(in_flight.call.finish(true));
-        closed
-    }
-}
-
-/// Runs one call in a child of `turn`, up to its result.
-pub(crate) fn answer<'a>(
-    session: &'a Session,
-    turn: &'a Scope,
-    request: ToolUse,
-) -> BoxFuture<'a, Answered> {
-    let span = span_of(session, &request, None);
-    let within_span = span.clone();
-    async move {
-        let in_flight = CallInFlight::open(session, turn, request, None, false);
-        let (result, has_failed) = in_flight.final_result(&span, std::future::pending()).await;
-        let receipt = in_flight.call.finish(has_failed);
-        Answered { result, receipt, cleanup: Cleanup(Some(in_flight)) }
-    }
-    .instrument(within_span)
-    .boxed()
-}
-
-fn span_of(session: &Session, request: &ToolUse, caller: Option<&ToolCall>) -> Span {
-    let trace = &session.core().trace;
-    match caller.and_then(ToolCall::span).or_else(|| trace.current()) {
-        Some(parent) => trace.tool_span(request, Parent::Span(Some(&parent))),
-        None => trace.tool_span(request, Parent::Caller),
-    }
-}
-
-/// Puts a call that a backend runs itself before the hooks and the approver.
-pub(crate) async fn check_foreign(
-    session: &Session,
-    parent: &Scope,
-    request: ToolUse,
-    ask: Option<String>,
-) -> Result<Checked, Error> {
-    let checked = parent.scoped("check", async |scope| {
-        let in_flight = CallInFlight::new(session, scope, request, None, true);
-        let (_, request, approved) = in_flight.admit(ask).await?;
-        Ok(Checked { input: request.input.clone(), approved })
-    });
-    Ok(checked.await?)
-}
-
-/// Puts a call before the session's approver.
-pub(crate) async fn approve(
-    session: &Session,
-    scope: &Scope,
-    call: ToolUse,
-    reason: String,
-    needs_person: bool,
-) -> Result<(), Error> {
-    let request = ApprovalRequest { session: session.id().clone(), call, reason, needs_person };
-    session.approve(scope, request).await
-}
-
-/// Shows the result of a call that a backend ran itself to the hooks.
-pub(crate) async fn report_foreign(
-    session: &Session,
-    parent: &Scope,
-    request: ToolUse,
-    result: ToolResult,
-) {
-    session.core().trace.tool_ended(&span_of(session, &request, None), &result);
-    let in_flight = CallInFlight::open(session, parent, request, None, true);
-    in_flight.seen.lock().result = Some(result.into());
-    let _ = in_flight.close().await;
-}
-
 /// A call on its way. Dropping it cancels the call.
-struct CallInFlight {
-    call: ToolCall,
+pub(super) struct CallInFlight {
+    pub(super) call: ToolCall,
     /// The lease of the call that this one is nested in.
     inherited: Option<Lease>,
     /// Whether the tool's handler was called.
@@ -148,7 +34,7 @@ struct Seen {
 }
 
 impl CallInFlight {
-    fn new(
+    pub(super) fn new(
         session: &Session,
         scope: Scope,
         request: ToolUse,
@@ -165,7 +51,7 @@ impl CallInFlight {
     }
 
     /// The later hooks run in a finalizer, so that they also see a call that was dropped.
-    fn open(
+    pub(super) fn open(
         session: &Session,
         parent: &Scope,
         request: ToolUse,
@@ -200,8 +86,13 @@ impl CallInFlight {
         self.seen.lock().request.clone()
     }
 
+    /// For the hooks that run after the call.
+    pub(super) fn set_result(&self, result: Arc<ToolResult>) {
+        self.seen.lock().result = Some(result);
+    }
+
     /// Closes the call's scope. Cleanup that hangs is named, and no longer waited for (rule 6).
-    async fn close(&self) -> Result<(), Error> {
+    pub(super) async fn close(&self) -> Result<(), Error> {
         let (scope, limit) = (self.call.scope(), self.session().env().deadlines.close);
         let mut close = scope.close();
         let closed = match within(limit, &mut close).await {
@@ -222,7 +113,7 @@ impl CallInFlight {
     }
 
     /// The result as the hooks have mapped it, and whether the tool or one of them failed.
-    async fn final_result(
+    pub(super) async fn final_result(
         &self,
         span: &Span,
         give_up: impl Future<Output = ()> + Send,
@@ -251,7 +142,7 @@ impl CallInFlight {
         }
         self.session().core().trace.tool_ended(span, &result);
         let result = Arc::new(result);
-        self.seen.lock().result = Some(result.clone());
+        self.set_result(result.clone());
         (result, has_failed)
     }
 
@@ -281,7 +172,10 @@ impl CallInFlight {
 
     /// Takes the call past the hooks and the approver, with a lease on the plugins that will run it.
     /// Also says whether the approver agreed to it.
-    async fn admit(&self, ask: Option<String>) -> Result<(Lease, Arc<ToolUse>, bool), Error> {
+    pub(super) async fn admit(
+        &self,
+        ask: Option<String>,
+    ) -> Result<(Lease, Arc<ToolUse>, bool), Error> {
         let original = self.request();
         self.session().permit(&original.tool)?;
         let mut approved: Option<Arc<ToolUse>> = None;
@@ -391,6 +285,18 @@ impl Drop for CallInFlight {
         self.call.abandon();
         self.call.scope().request_close();
     }
+}
+
+/// Puts a call before the session's approver.
+pub(crate) async fn approve(
+    session: &Session,
+    scope: &Scope,
+    call: ToolUse,
+    reason: String,
+    needs_person: bool,
+) -> Result<(), Error> {
+    let request = ApprovalRequest { session: session.id().clone(), call, reason, needs_person };
+    session.approve(scope, request).await
 }
 
 fn denied(reason: String) -> Error {
