@@ -94,7 +94,7 @@ impl App {
             (None, Some(session)) => directory_of(context, &host, session).await?,
             (None, None) => ".".into(),
         };
-        let location = host.location(cwd)?;
+        let location = host.location_async(cwd).await?;
         let plugins = Plugins::new(location.clone()).adding(added);
         let first_activation = plugins.apply(config.plugins).await?;
         settle_dead_jobs(&location).await;

@@ -46,14 +46,14 @@ enum Fate {
 }
 
 impl RemoteJob {
-    pub(super) fn new(
+    pub(super) async fn new(
         client: Arc<Client>,
         context: &JobContext,
         ticket: Ticket,
         timeouts: Timeouts,
     ) -> std::io::Result<Self> {
-        let (id, dir) = (context.id().to_string(), context.dir()?);
-        let mirror = Arc::new(Mirror::open(client.clone(), &id, &dir));
+        let (id, dir) = (context.id().to_string(), context.dir_async().await?);
+        let mirror = Arc::new(Mirror::open(client.clone(), &id, &dir).await);
         let (fate, first_stop) = (watch::Sender::new(Fate::Open), OnceLock::new());
         Ok(Self { client, id, dir, ticket, timeouts, mirror, fate, first_stop })
     }

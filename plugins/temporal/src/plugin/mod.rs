@@ -184,7 +184,7 @@ impl Temporal {
         let ticket = Ticket { place: client.place.clone(), queue: submission.queue.clone() };
         let (spec, timeouts) = (spec.runner(ID).recoverable(wire::encode(&ticket)), self.timeouts);
         let job = call.start_work(spec, async move |context| {
-            let job = RemoteJob::new(client, &context, ticket, timeouts)?;
+            let job = RemoteJob::new(client, &context, ticket, timeouts).await?;
             job.submit(context.scope(), &submission).await?;
             Ok(job)
         });

@@ -35,8 +35,8 @@ struct State {
 
 impl Mirror {
     /// Starts from the last report in `dir`, if the job has ended.
-    pub(super) fn open(client: Arc<Client>, id: &str, dir: &Path) -> Self {
-        let saved = std::fs::read(dir.join(SAVED)).ok();
+    pub(super) async fn open(client: Arc<Client>, id: &str, dir: &Path) -> Self {
+        let saved = tokio::fs::read(dir.join(SAVED)).await.ok();
         let saved = saved.and_then(|bytes| wire::decode_bytes(&bytes).ok());
         let state = saved.map_or_else(State::default, |report| State { report, sealed: true });
         let (id, state) = (id.to_owned(), watch::Sender::new(state));

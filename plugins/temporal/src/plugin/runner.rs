@@ -33,7 +33,7 @@ impl Runner for RemoteRunner {
         record: &JobRecord,
         dir: &Path,
     ) -> anyhow::Result<Option<Arc<dyn Output>>> {
-        let mirror = Mirror::open(self.client.clone(), record.status.job.as_str(), dir);
+        let mirror = Mirror::open(self.client.clone(), record.status.job.as_str(), dir).await;
         let known = mirror.look(|report| report.output.end() > 0);
         Ok((known || !record.status.state.has_ended()).then(|| Arc::new(mirror) as _))
     }
@@ -41,7 +41,7 @@ impl Runner for RemoteRunner {
     async fn recover(&self, record: &JobRecord, context: JobContext) -> anyhow::Result<Recovered> {
         let ticket =
             wire::decode(record.runner_state.clone()).context("its record cannot be read")?;
-        let job = RemoteJob::new(self.client.clone(), &context, ticket, self.timeouts)?;
+        let job = RemoteJob::new(self.client.clone(), &context, ticket, self.timeouts).await?;
         Ok(match job.ended_already().await {
             Some(ending) => Recovered::Ended(ending),
             None => Recovered::Running(Arc::new(job)),

@@ -75,9 +75,10 @@ impl Output for Log {
     }
 
     async fn screen(&self) -> anyhow::Result<Option<String>> {
+        let mark = self.output.path().with_file_name(TERMINAL_MARK);
         match self.terminal.upgrade() {
             Some(terminal) => terminal.screen().await.map(Some),
-            None if self.output.path().with_file_name(TERMINAL_MARK).exists() => {
+            None if tokio::fs::metadata(mark).await.is_ok() => {
                 Terminal::new(self.output.clone(), None).screen().await.map(Some)
             }
             None => Ok(None),

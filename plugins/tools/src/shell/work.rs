@@ -141,7 +141,8 @@ pub(super) struct ProcessRunner;
 impl Runner for ProcessRunner {
     async fn output(&self, _: &JobRecord, dir: &Path) -> anyhow::Result<Option<Arc<dyn Output>>> {
         let output = scopetree_process::Output::open(std::path::absolute(dir)?);
-        Ok(output.path().exists().then(|| Arc::new(Log { output, terminal: Weak::new() }) as _))
+        let is_kept = tokio::fs::metadata(output.path()).await.is_ok();
+        Ok(is_kept.then(|| Arc::new(Log { output, terminal: Weak::new() }) as _))
     }
 
     async fn recover(&self, _: &JobRecord, job: JobContext) -> anyhow::Result<Recovered> {
