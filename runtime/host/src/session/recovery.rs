@@ -127,7 +127,9 @@ async fn recover_job(session: &Session, mut record: JobRecord) -> Result<(), Err
             observer.resume(work);
         }
         Recovered::Ended(mut ending) => {
-            if record.stopping {
+            // One that outlives its host may still be running, with no stop having reached it.
+            let may_be_alive = record.recoverable && ending.state == JobState::Lost;
+            if record.stopping && !may_be_alive {
                 ending.state = JobState::Stopped;
             }
             job.set_output(session.location().stored_output(&record).await);

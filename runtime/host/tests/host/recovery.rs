@@ -2,8 +2,8 @@
 
 use std::sync::atomic::Ordering::SeqCst;
 
-use scopetree_host::store::{JobFilter, JobQuery, Store};
-use scopetree_host::testing::{ScriptedModel, host_builder};
+use scopetree_host::store::{JobFilter, JobQuery, JobRecord, MemoryStore, Store, Write};
+use scopetree_host::testing::{ScriptedModel, TestHost, host_builder};
 use scopetree_host::*;
 use serde_json::json;
 
@@ -118,4 +118,40 @@ async fn one_session_is_settled_without_the_others() {
     let running = machine.store.jobs(&JobQuery::new(JobFilter::Running)).await.unwrap();
     assert_eq!(running.iter().map(|job| &job.session).collect::<Vec<_>>(), [&sessions[1]]);
     machine.host.close().await.unwrap();
+}
+
+/// A runner that does not find its job again, in the way that it names.
+struct Forgetful(&'static str);
+
+#[async_trait]
+impl Runner for Forgetful {
+    async fn recover(&self, _: &JobRecord, _: JobContext) -> anyhow::Result<Recovered> {
+        match self.0 {
+            "error" => anyhow::bail!("the server is down"),
+            "panic" => panic!("the server is down"),
+            "hang" => std::future::pending().await,
+            _ => Ok(Recovered::Ended(Ending::lost("the server has no word of it"))),
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_detached_job_that_is_not_found_again_is_lost_although_a_stop_had_begun() {
+    for how in ["error", "panic", "hang", "lost"] {
+        let forgetful = plugin("forgetful", move |plugin| plugin.runner("ends at", Forgetful(how)));
+        let (store, state) = (MemoryStore::new(), tempfile::tempdir().unwrap());
+        let builder = || host_builder().store(store.clone()).state_dir(state.path());
+        let first = TestHost::start_in(".", builder(), [detacher()]).await;
+        first.call("detach", no_input()).await;
+        let id = first.session().id().clone();
+        first.close().await;
+        let mut record = store.jobs(&JobQuery::new(JobFilter::Running)).await.unwrap().remove(0);
+        record.stopping = true;
+        store.commit(&[Write::PutJob(record.into())]).await.unwrap();
+
+        let next = TestHost::start_in(".", builder(), [forgetful]).await;
+        let session = next.location().resume(&id, SessionOptions::new()).await.unwrap();
+        assert_eq!(states(&session).await, [JobState::Lost], "{how}");
+        next.close().await;
+    }
 }
