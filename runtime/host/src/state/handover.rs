@@ -15,6 +15,8 @@ pub(super) struct Handover {
     /// It has been opened completely. One whose resume fails is still left open.
     opened: bool,
     closed: bool,
+    /// Its last transaction, which frees it in the store, has begun.
+    pub(super) is_released: bool,
     /// A suspend waits for the running step to end, and no other starts.
     pub(super) winds_up: bool,
     /// The prompts of the last message that had any. The store may have it and not have said so.

@@ -150,6 +150,7 @@ impl State {
 
     /// The same, for the session's last transaction. A suspend also stores what `send` has queued.
     pub(crate) fn take_last_unsaved(&mut self) -> Vec<Write> {
+        self.handover.is_released = true;
         if !self.setup.suspension.has_begun() {
             self.handover.closed_on_purpose();
             let writes = self.take_unsaved();
@@ -165,6 +166,10 @@ impl State {
             writes.extend((saved.next_prompt..).zip(texts).map(put));
         }
         writes
+    }
+
+    pub(crate) fn has_let_go_of_claim(&self) -> bool {
+        self.handover.is_released || self.is_closed()
     }
 
     fn to_save(&self, saved: &Saved, taken: &[u64]) -> Saved {

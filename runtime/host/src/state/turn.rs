@@ -87,9 +87,11 @@ impl State {
             }
         } else if in_query || !self.inbox.has_prompt_since(self.turn.marks) {
             let waits_for_store = error.as_ref().is_some_and(|it| it.code() == ErrorCode::Store);
+            // A run that is being cut off gets no input, through no fault of its own (rule 5).
+            let had_its_chance = !waits_for_store && !self.is_halting();
             self.signal(Signal::Ended(error));
             // Or a backend that cannot start would be restarted for ever.
-            if !waits_for_store && !self.inbox.has_delivered_since(self.turn.marks) {
+            if had_its_chance && !self.inbox.has_delivered_since(self.turn.marks) {
                 self.inbox.defer_all();
             }
         }

@@ -15,10 +15,30 @@ fn the_guarantees_hold_on_seeds_500_to_1000() {
     Simulation::new().run(500..1000);
 }
 
-/// As long as the workload is unchanged, the store loses its reply to that message.
+// Each of these seeds reaches its rare case for as long as the workload is unchanged.
+
+/// The store loses its reply to that message.
 #[test]
 fn a_suspend_does_not_store_a_prompt_again_that_a_message_may_have_taken() {
     Simulation::new().run(92_974..92_975);
+}
+
+/// A turn fails while its query is being cancelled, before it could take the prompt.
+#[test]
+fn a_sent_prompt_gets_its_turn_after_a_cancelled_query() {
+    Simulation::new().run(259_957..259_958);
+}
+
+/// The session closes and is resumed while the store has yet to forget the job.
+#[test]
+fn a_resume_does_not_find_a_job_whose_launch_was_refused() {
+    Simulation::new().run(214_159..214_160);
+}
+
+/// A subagent's session is still closing when the store comes back.
+#[test]
+fn a_subagents_session_keeps_its_claim_while_its_orphans_are_settled() {
+    Simulation::new().run(222_338..222_339);
 }
 
 #[test]

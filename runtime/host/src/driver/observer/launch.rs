@@ -116,7 +116,9 @@ impl Observer {
 
     async fn forget(&self) {
         let (env, job) = (self.env().clone(), self.job.clone());
+        let pending = self.core.refused_jobs.token();
         let remove = async move {
+            let _pending = pending;
             let _front = job.lane().front().await;
             let (files, id) = (env.clone(), job.id().clone());
             env.blocking.run(move || files.files.remove(&id)).await;

@@ -7,10 +7,10 @@ use scopetree::Scope;
 use std::pin::pin;
 use tokio::time::Instant;
 
-use crate::base::{Error, SessionId, within};
+use crate::base::{Error, Monitor, SessionId, within};
 use crate::data::JobState;
 use crate::driver::Observer;
-use crate::env::Env;
+use crate::env::{Env, Front};
 use crate::job::Ending;
 use crate::state::State;
 use crate::store::{Claim, JobFilter, JobQuery, JobRecord, Write};
@@ -36,8 +36,18 @@ impl Observer {
         scope: &Scope,
         id: &SessionId,
     ) -> Result<(), Error> {
-        let is_own = self.wait_for_subagents_jobs().await;
-        while let Err(error) = self.settle(heir, scope, id, is_own).await {
+        let subagent = self.core.state.read(|state| state.subagent_state(&self.job));
+        if let Some(subagent) = &subagent {
+            self.wait_for_jobs_of(subagent).await;
+        }
+        let attempt = async || {
+            let kept = match &subagent {
+                Some(subagent) => keep_claim(self.env(), id, subagent).await?,
+                None => None,
+            };
+            self.settle(heir, scope, id, kept.is_some()).await
+        };
+        while let Err(error) = attempt().await {
             if self.env().services.is_closing() {
                 return Err(error);
             }
@@ -48,17 +58,13 @@ impl Observer {
     }
 
     /// A stop that was overdue has left the subagent's session closing. Waits until that observes
-    /// no job any more, which only the store can delay for long, and says whether it is still open.
-    async fn wait_for_subagents_jobs(&self) -> bool {
-        let Some(session) = self.core.state.read(|state| state.subagent_state(&self.job)) else {
-            return false;
-        };
+    /// no job any more, which only the store can delay for long.
+    async fn wait_for_jobs_of(&self, session: &Monitor<State>) {
         let (env, began) = (self.env(), Instant::now());
         let has_let_go = |state: &State| state.is_closing() && !state.has_running_jobs();
         while within(env.deadlines.close, session.until(has_let_go)).await.is_none() {
             self.report_delay(env.store_overdue(began));
         }
-        !session.read(State::is_closed)
     }
 
     /// `is_own` says that this host still has the session claimed, although it does nothing more.
@@ -118,6 +124,24 @@ impl Observer {
         job.file_bytes = self.env().size_of_files(&job.status.job).await;
         Write::PutJob(job.into())
     }
+}
+
+/// If a closing session still has its claim, keeps it from giving that up until the result is dropped.
+async fn keep_claim(
+    env: &Env,
+    id: &SessionId,
+    session: &Monitor<State>,
+) -> Result<Option<Front>, Error> {
+    if session.read(State::is_closed) {
+        return Ok(None);
+    }
+    let front = env.front_of(&env.lanes.of(id)).await?;
+    if !session.read(State::has_let_go_of_claim) {
+        return Ok(Some(front));
+    }
+    drop(front);
+    session.until(State::is_closed).await;
+    Ok(None)
 }
 
 /// The session's running jobs, and the unread results of its detached ones.
