@@ -1,6 +1,7 @@
 //! Asking the client's user about a tool call.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use agent_client_protocol::v1::schema::{
     PermissionOption, PermissionOptionKind, RequestPermissionOutcome, RequestPermissionRequest,
@@ -8,8 +9,10 @@ use agent_client_protocol::v1::schema::{
 use scopetree_host::{Approval, ApprovalRequest};
 use scopetree_tools::{Permissions, StandingApprovals};
 use tokio::sync::{Mutex, mpsc, oneshot};
+use tokio::time::Instant;
 
 use crate::client::Connection;
+use crate::updates::Updates;
 
 const ALLOW: &str = "allow";
 const ALWAYS: &str = "always";
@@ -17,6 +20,32 @@ const REJECT: &str = "reject";
 
 /// Asks a session's conversation to describe a call, once it has shown the client that call.
 pub(crate) type Question = (ApprovalRequest, oneshot::Sender<RequestPermissionRequest>);
+
+/// A session's questions, each held back until its call has been shown.
+pub(crate) struct Questions {
+    asked: mpsc::Receiver<Question>,
+    held: Option<(Question, Instant)>,
+}
+
+impl Questions {
+    pub(crate) fn new(asked: mpsc::Receiver<Question>) -> Self {
+        Self { asked, held: None }
+    }
+
+    /// Cancel safe. Call it afresh after each event, which may have shown the call.
+    pub(crate) async fn next(&mut self, updates: &Updates) -> Option<Question> {
+        // A call that a tool makes has no event, and so is never shown.
+        const PATIENCE: Duration = Duration::from_millis(500);
+        if self.held.is_none() {
+            self.held = Some((self.asked.recv().await?, Instant::now() + PATIENCE));
+        }
+        let ((request, _), deadline) = self.held.as_ref()?;
+        if updates.may_yet_show(request) {
+            tokio::time::sleep_until(*deadline).await;
+        }
+        self.held.take().map(|(question, _)| question)
+    }
+}
 
 /// Sends a session's approvals to the client as permission requests, one at a time.
 ///

@@ -11,7 +11,7 @@ use tokio::sync::mpsc;
 use tokio::time::MissedTickBehavior;
 use tokio_util::sync::CancellationToken;
 
-use crate::approver::Question;
+use crate::approver::{Question, Questions};
 use crate::client::{Client, refusal};
 use crate::content::read_prompt;
 use crate::updates::Updates;
@@ -43,7 +43,7 @@ pub(crate) struct Conversation {
     client: Client,
     updates: Updates,
     query_options: QueryOptions,
-    questions: mpsc::Receiver<Question>,
+    questions: Questions,
     /// Whether the session's log still has events that a query has shown.
     is_log_behind: bool,
 }
@@ -56,6 +56,7 @@ impl Conversation {
         questions: mpsc::Receiver<Question>,
     ) -> Self {
         let updates = Updates::new(session.clone(), client.clone());
+        let questions = Questions::new(questions);
         Self { session, client, updates, query_options, questions, is_log_behind: false }
     }
 
@@ -78,7 +79,7 @@ impl Conversation {
                     _ if self.is_log_behind => {}
                     event => self.updates.show(&event).await,
                 },
-                Some(question) = self.client.when_ready(self.questions.recv()) => {
+                Some(question) = self.client.when_ready(self.questions.next(&self.updates)) => {
                     self.updates.describe(question);
                 }
                 command = commands.recv() => match command? {
@@ -129,7 +130,7 @@ impl Conversation {
                         return response(&outcome, is_cancelled);
                     }
                 }
-                Some(question) = self.client.when_ready(self.questions.recv()) => {
+                Some(question) = self.client.when_ready(self.questions.next(&self.updates)) => {
                     self.updates.describe(question);
                 }
                 _ = self.client.when_ready(ticks.tick()) => self.updates.show_new_output().await,

@@ -8,8 +8,8 @@ use agent_client_protocol::v1::schema::{
     ToolCallContent, ToolCallId, ToolCallStatus, ToolCallUpdate, ToolCallUpdateFields, ToolKind,
 };
 use scopetree_host::{
-    Error, Event, Job, JobId, JobState, JobStatus, Message, Outcome, Released, Session, SessionId,
-    ToolUse, brief,
+    ApprovalRequest, Error, Event, Job, JobId, JobState, JobStatus, Message, Outcome, Released,
+    Session, SessionId, ToolUse, brief,
 };
 use serde_json::{Value, json};
 
@@ -141,6 +141,12 @@ impl Updates {
                 self.client.send(&self.id, SessionUpdate::ToolCallUpdate(update));
             }
         }
+    }
+
+    /// A subagent's events pass through its parents, so its question can overtake its call.
+    pub(crate) fn may_yet_show(&self, request: &ApprovalRequest) -> bool {
+        let call = (request.session.clone(), request.call.id.clone());
+        request.session != *self.session.id() && !self.calls.contains_key(&call)
     }
 
     /// Answers with a permission request that lacks only its options.
