@@ -187,7 +187,7 @@ impl State {
     }
 
     /// Whether new turns and jobs are refused.
-    pub(super) fn is_halting(&self) -> bool {
+    fn is_halting(&self) -> bool {
         self.closing || self.query.as_ref().is_some_and(ActiveQuery::stops_tasks)
     }
 }
